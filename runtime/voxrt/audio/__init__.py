@@ -1,0 +1,1 @@
+"""Audio in: files, arrays and microphones, down to mel frames and speech windows."""

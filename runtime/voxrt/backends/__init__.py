@@ -1,0 +1,51 @@
+"""Backends run a bundle's graphs on NumPy arrays. They know no task."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from voxrt.arrays import Tensors
+from voxrt.manifest import StateKind
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    threads: int
+    provider: str | None = None
+    """The device or delegate, in the engine's own terms. None is the CPU."""
+    time_ops: bool = False
+    """Collect the engine's per-operator times, which slows it down."""
+
+
+@dataclass(frozen=True, slots=True)
+class OpTime:
+    graph: str
+    op: str
+    calls: int
+    total_ms: float
+
+
+class State(Protocol):
+    """The caches of one stream: a batch of rows over the backend's shared weights."""
+
+    def run(self, graph: str, inputs: Tensors, rows: range) -> Tensors:
+        """Run a graph whose batch is these neighbouring rows."""
+
+    def copy_row(self, source: int, target: int, slots: Mapping[StateKind, int]) -> None:
+        """Copy the first `slots[kind]` slots of each kind of state named."""
+
+
+class Backend(Protocol):
+    """Safe to share between threads, as long as each has its own State."""
+
+    @property
+    def description(self) -> str:
+        """The engine, its version and its device."""
+
+    def run(self, graph: str, inputs: Tensors) -> Tensors:
+        """Run a graph that has no state."""
+
+    def new_state(self, rows: int) -> State: ...
+
+    def op_times(self) -> list[OpTime]:
+        """End the collection that `EngineOptions.time_ops` began, and return it."""

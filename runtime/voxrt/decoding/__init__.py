@@ -1,0 +1,1 @@
+"""The one KV-cache decode loop, and what it is made of."""

@@ -1,0 +1,60 @@
+"""Joins a bundle to its backend and its pipeline."""
+
+import os
+import zipfile
+
+from voxrt.backends import Backend, EngineOptions
+from voxrt.bundle import Bundle, damaged
+from voxrt.catalog import DEFAULT_MODEL, locate_bundle
+from voxrt.errors import BackendError, OptionError, VoxrtError
+from voxrt.pipelines.speech import SpeechModel
+
+MAX_THREADS = 256
+MAX_DEFAULT_THREADS = 8  # a decoder step is bound by memory, so more only adds waiting
+
+
+def load(
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    *,
+    threads: int | None = None,
+    provider: str | None = None,
+    time_ops: bool = False,
+) -> SpeechModel:
+    """Load a bundle folder, or a model in the cache by its name. Never downloads.
+
+    threads: for inference. The default is the CPUs this process may use, at most 8.
+    provider: an ONNX Runtime execution provider, such as "cuda". The default is the CPU.
+    time_ops: have the engine time each operator, for `model.backend.op_times()`.
+    """
+    if threads is None:
+        threads = default_threads()
+    if not 1 <= threads <= MAX_THREADS:
+        raise OptionError(f"threads must be 1 to {MAX_THREADS}, not {threads}")
+    bundle = Bundle.open(locate_bundle(model))
+    bundle.verify()
+    options = EngineOptions(threads=threads, provider=provider, time_ops=time_ops)
+    backend = open_backend(bundle, options)
+
+    from voxrt.backends.onnx import OnnxGraph
+
+    try:
+        # The voice detector is tiny and the same for every target.
+        vad = OnnxGraph(bundle.path(bundle.manifest.pipeline.vad.file), EngineOptions(threads=1))
+        return SpeechModel(bundle, backend, vad.run, threads)
+    except VoxrtError:
+        raise
+    except (KeyError, IndexError, ValueError, zipfile.BadZipFile) as error:
+        raise damaged(bundle.folder, f"its manifest does not fit its files ({error})") from error
+
+
+def open_backend(bundle: Bundle, options: EngineOptions) -> Backend:
+    if bundle.manifest.target == "onnx":
+        from voxrt.backends.onnx import OnnxBackend
+
+        return OnnxBackend(bundle, options)
+    raise BackendError(f"this voxrt cannot run {bundle.manifest.target!r} bundles; upgrade it")
+
+
+def default_threads() -> int:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(usable or 1, MAX_DEFAULT_THREADS)

@@ -1,0 +1,1 @@
+"""Pipelines are algorithms over graphs. They know no engine."""

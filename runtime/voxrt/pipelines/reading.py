@@ -1,0 +1,95 @@
+"""Turns a finished search into words on the audio's clock."""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from voxrt.arrays import Array
+from voxrt.audio.windows import Window
+from voxrt.decoding.alignment import token_starts
+from voxrt.decoding.rules import repeated_tail
+from voxrt.decoding.search import Hypothesis, Search
+from voxrt.pipelines.recognizer import Recognizer
+from voxrt.results import Word
+from voxrt.text.words import is_punctuation, spaced, split_words
+from voxrt.timing import stage
+
+_PAUSE_S = 0.1  # the shortest pause that is kept out of a word's time
+_NOTHING = Hypothesis()
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """One attempt at the words of a window."""
+
+    search: Search
+    tokens: tuple[int, ...]
+    """The prefix that the search continued, then what it chose. No end token and no loop."""
+    logprobs: tuple[float, ...]
+    words: list[Word]
+    spans: list[range]
+    """Each word's indices in `tokens`, without its closing punctuation."""
+    unread_s: float
+    """The most speech that any one token had to account for. A lot means skipped words."""
+
+    @property
+    def ended(self) -> bool:
+        """Whether the model finished by itself, and was not stopped."""
+        return self.search.best.ending == "end"
+
+    @property
+    def merit(self) -> tuple[bool, float]:
+        return self.ended, self.search.best.mean_logprob - self.unread_s
+
+
+def read(
+    recognizer: Recognizer, search: Search, window: Window, prefix: Hypothesis = _NOTHING
+) -> Reading:
+    """prefix: the text that the search's prompt ended with."""
+    with stage("detokenize"):
+        best = search.best
+        count = len(best.tokens) - (best.ending == "end")
+        if best.ending != "end" and (loop := repeated_tail(best.tokens, times=3, length=3)):
+            count -= loop[1] - loop[0]
+        tokens = prefix.tokens + best.tokens[:count]
+        logprobs = prefix.logprobs + best.logprobs[:count]
+        text = [index for index, token in enumerate(tokens) if token < recognizer.ids.end]
+        if not text:
+            return Reading(search, tokens, logprobs, [], [], window.speech_s)
+
+        # A token's attention is that of the step before it, and the next token marks its end.
+        forced = search.prompt_attention[:, len(search.prompt) - len(prefix.tokens) - 1 : -1]
+        attention = [*forced.transpose(1, 0, 2), *best.attention]
+        rows = [attention[index] for index in (*text, min(text[-1] + 1, len(attention) - 1))]
+        frames = token_starts(np.stack(rows)[:, :, : search.memory.audio_frames])
+        starts_s = np.minimum(frames * recognizer.frame_s, window.duration_s)
+
+        pieces = [recognizer.vocabulary.piece(tokens[index]) for index in text]
+        runs_s = window.speech_runs(_PAUSE_S) * window.frame_s
+        words: list[Word] = []
+        spans: list[range] = []
+        for word, part in split_words(pieces):
+            first, stop = part.start, part.stop
+            while stop - 1 > first and is_punctuation(pieces[stop - 1]):
+                stop -= 1  # it takes up the pause, which is not part of the word
+            times_s = _within_speech(starts_s[first], starts_s[stop], runs_s)
+            start, end = (round(window.start_s + time_s, 3) for time_s in times_s)
+            confidence = math.exp(fmean(logprobs[index] for index in text[first:stop]))
+            words.append(Word(word if words else spaced(word), start, end, round(confidence, 4)))
+            spans.append(range(text[first], text[stop - 1] + 1))
+
+        spoken_s = np.append(0, np.cumsum(window.frames.speech)) * window.frame_s
+        at_starts = spoken_s[np.round(starts_s / window.frame_s).astype(int)]
+        unread_s = float(np.diff(at_starts, append=spoken_s[-1]).max())
+        return Reading(search, tokens, logprobs, words, spans, unread_s)
+
+
+def _within_speech(start_s: float, end_s: float, runs_s: Array) -> tuple[float, float]:
+    """Narrow a time span to its longest stretch of speech, if it has one."""
+    overlaps = np.clip(runs_s, start_s, end_s)
+    lengths = overlaps[:, 1] - overlaps[:, 0]
+    if lengths.max(initial=0) > 0:
+        start_s, end_s = overlaps[lengths.argmax()]
+    return float(start_s), float(end_s)

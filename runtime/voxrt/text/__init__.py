@@ -1,0 +1,1 @@
+"""Text out: tokens to words, words to segments, segments to files."""
