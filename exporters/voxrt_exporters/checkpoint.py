@@ -1,0 +1,82 @@
+"""Finds a checkpoint: a folder, or a name on the Hugging Face Hub."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+
+from voxrt.catalog import CHECKPOINTS
+from voxrt.errors import ExportError
+
+_SETTINGS = ["*.json", "merges.txt"]
+# In order of preference. Repositories often hold the same weights in several formats.
+_WEIGHTS = (
+    ["model.safetensors", "model-*-of-*.safetensors"],
+    ["pytorch_model.bin", "pytorch_model-*-of-*.bin"],
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    name: str
+    """The hub name, or the folder's own name without the path to it."""
+    revision: str | None
+
+    @property
+    def model_type(self) -> str:
+        path = self.folder / "config.json"
+        if not path.is_file():
+            raise ExportError(
+                f"{self.name} has no config.json; give a checkpoint in the transformers layout"
+            )
+        try:
+            return str(json.loads(path.read_bytes())["model_type"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise ExportError(f"{path} is damaged or has no model_type; restore it") from error
+
+
+def find_checkpoint(source: str | Path, revision: str | None) -> Checkpoint:
+    path = Path(source).expanduser()
+    name = CHECKPOINTS.get(str(source), str(source))
+    if path.is_dir() and (name == str(source) or (path / "config.json").is_file()):
+        return Checkpoint(path, path.resolve().name, None)
+    # A mistyped path must not be sent to the hub as if it were a name.
+    if path.is_file() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        raise ExportError(
+            f"{source} is not a checkpoint folder, a hub name such as openai/whisper-base, "
+            f"or one of {', '.join(CHECKPOINTS)}"
+        )
+    folder = _download(name, revision)
+    return Checkpoint(folder, name, folder.name)
+
+
+def _download(name: str, revision: str | None) -> Path:
+    try:
+        for weights in _WEIGHTS:
+            patterns = [*_SETTINGS, *weights]
+            folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+            if any(any(folder.glob(pattern)) for pattern in weights):
+                return folder
+    except hub_errors.GatedRepoError as error:
+        raise ExportError(
+            f"{name} is gated; ask for access at https://huggingface.co/{name}, "
+            "then run `hf auth login`"
+        ) from error
+    except (hub_errors.RepositoryNotFoundError, hub_errors.RevisionNotFoundError) as error:
+        raise ExportError(
+            f"the Hugging Face Hub has no {name}{f' at {revision}' if revision else ''}; "
+            "check the name, or run `hf auth login` if it is private"
+        ) from error
+    except Exception as error:  # the hub's HTTP client raises its own types
+        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+            raise
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise ExportError(
+            f"could not download {name} from the Hugging Face Hub ({cause}); check the name and "
+            "the network, or give a folder that holds the checkpoint"
+        ) from error
+    raise ExportError(f"{name} has no PyTorch weights, or they could not be downloaded")

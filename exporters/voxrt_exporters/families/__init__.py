@@ -1,0 +1,1 @@
+"""A family reads a checkpoint and yields graph specs. It knows no target."""

@@ -1,0 +1,107 @@
+"""What a family hands to a target: graphs that know no format."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from voxrt.arrays import Floats
+from voxrt.backends import Backend
+from voxrt.manifest import EncoderDecoderSpeech, GraphInfo, StateInfo, TensorInfo
+from voxrt_exporters.layers import StateTensor
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An axis whose length varies from run to run."""
+
+    name: str
+    example: int
+    longest: int
+    multiple: int = 1
+    """The tensor's length along it is this many times the axis."""
+
+    def __str__(self) -> str:
+        return self.name if self.multiple == 1 else f"{self.multiple}*{self.name}"
+
+
+@dataclass(frozen=True)
+class Input:
+    example: Tensor
+    axes: dict[int, Axis]
+
+    @classmethod
+    def of(cls, dtype: torch.dtype, *shape: int | Axis) -> "Input":
+        sizes = [n.example * n.multiple if isinstance(n, Axis) else n for n in shape]
+        axes = {index: n for index, n in enumerate(shape) if isinstance(n, Axis)}
+        return cls(torch.zeros(sizes, dtype=dtype), axes)
+
+    @property
+    def info(self) -> TensorInfo:
+        shape = [
+            str(self.axes[i]) if i in self.axes else n for i, n in enumerate(self.example.shape)
+        ]
+        return TensorInfo("float32" if self.example.is_floating_point() else "int64", shape)
+
+
+@dataclass(frozen=True)
+class GraphSpec:
+    module: nn.Module
+    """Takes the inputs by name, and returns a tuple in the order of `outputs`."""
+    inputs: dict[str, Input]
+    outputs: dict[str, TensorInfo]
+    uses: Sequence[StateTensor] = ()
+    fills: Sequence[StateTensor] = ()
+    batch: Axis | None = None
+    """The axis of rows, if the graph takes several. Each row, and each token of a row, must then
+    come out the same whatever runs with it."""
+
+    def info(self, file: str) -> GraphInfo:
+        return GraphInfo(
+            file,
+            {name: tensor.info for name, tensor in self.inputs.items()},
+            self.outputs,
+            [state.name for state in self.uses],
+            [state.name for state in self.fills],
+        )
+
+
+Graphs = dict[str, GraphSpec]
+
+
+def state_layout(graphs: Graphs) -> dict[str, StateInfo]:
+    return {s.name: s.info for graph in graphs.values() for s in (*graph.uses, *graph.fills)}
+
+
+class Family(Protocol):
+    """A checkpoint, read. Its constructor takes the checkpoint's folder and the bundle's, and
+    writes there all the files that are not graphs."""
+
+    pipeline: EncoderDecoderSpeech
+    graphs: Graphs
+    parity_method: str
+
+    def calibrate(self, backend: Backend) -> None:
+        """Run the graphs on typical input, as the pipeline would."""
+
+    def probe(self, backend: Backend) -> Floats:
+        """Logits [positions, V] for fixed input that calibration has not seen."""
+
+    def reference(self) -> Floats:
+        """What `probe` should give, from the source model's own code. Call it first, once."""
+
+
+class Target(Protocol):
+    """A module of voxrt_exporters.targets."""
+
+    PRECISIONS: tuple[str, ...]
+    """The first is the default."""
+
+    def quantize(self, graphs: Graphs, precision: str, calibrate: Callable[[], None]) -> None:
+        """Swap in layers that compute, in torch, what the lowered graphs will."""
+
+    def lower(self, graphs: Graphs, folder: Path) -> dict[str, str]:
+        """Write the graphs, and return each one's file. They no longer run in torch afterwards."""

@@ -1,0 +1,1 @@
+"""Speech in text-to-speech voices, for calibration and the parity check."""

@@ -1,0 +1,77 @@
+"""Runs a recognizer over the shipped clips with their known text forced.
+
+Forced tokens make two models comparable at every position, even with random weights.
+"""
+
+import csv
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+from voxrt.arrays import Floats
+from voxrt.pipelines.recognizer import Recognizer
+
+FOLDER = Path(__file__).parent
+SINGLE_STEPS = 6
+PARITY_METHOD = (
+    "next-token distributions on synthetic speech of three lengths, with its text forced: "
+    f"a prefill, {SINGLE_STEPS} cached steps in one batch, then several tokens at once"
+)
+
+
+@dataclass(frozen=True)
+class Clip:
+    samples: Floats
+    tokens: list[int]
+    """The prompt, then the text."""
+    prompt_length: int
+
+
+def clips(recognizer: Recognizer, use: str) -> list[Clip]:
+    with (FOLDER / "clips.tsv").open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+    found = []
+    for row in rows:
+        if row["use"] == use:
+            samples, rate = soundfile.read(FOLDER / row["file"], dtype="float32")
+            assert rate == recognizer.info.front_end.sample_rate
+            known = recognizer.ids.languages
+            language = row["language"] if row["language"] in known else next(iter(known))
+            prompt = recognizer.prompt(language, "transcribe")
+            tokens = [*prompt, *recognizer.vocabulary.encode(" " + row["text"])]
+            samples = samples[: int(recognizer.window_s * rate)]
+            found.append(Clip(samples, tokens[: recognizer.capacity], len(prompt)))
+    return found
+
+
+def calibrate(recognizer: Recognizer) -> None:
+    """Each clip in turn is clean, quiet or noisy, as microphones are."""
+    cursor, random = recognizer.new_cursor(1), np.random.default_rng(0)
+    for index, clip in enumerate(clips(recognizer, "calibration")):
+        gain, noise = ((1.0, 0.0), (0.05, 0.0002), (0.7, 0.02))[index % 3]
+        samples = gain * clip.samples + noise * random.standard_normal(
+            len(clip.samples), np.float32
+        )
+        cursor.start(0, recognizer.encode(recognizer.front_end.log_mel(samples)))
+        cursor.step(0, [clip.tokens])
+
+
+def probe(recognizer: Recognizer) -> Floats:
+    """The logits after the prompt and after each token of text, clip after clip."""
+    chosen = clips(recognizer, "parity")
+    cursor = recognizer.new_cursor(len(chosen))
+    logits: list[list[Floats]] = []
+    for row, clip in enumerate(chosen):
+        cursor.start(row, recognizer.encode(recognizer.front_end.log_mel(clip.samples)))
+        step = cursor.step(row, [clip.tokens[: clip.prompt_length]], [clip.prompt_length - 1])
+        logits.append([step.logits[0]])
+    for index in range(SINGLE_STEPS):
+        step = cursor.step(0, [[clip.tokens[clip.prompt_length + index]] for clip in chosen])
+        for row, found in enumerate(logits):
+            found.append(step.logits[row])
+    for row, clip in enumerate(chosen):
+        rest = clip.tokens[clip.prompt_length + SINGLE_STEPS :]
+        logits[row].append(cursor.step(row, [rest], range(len(rest))).logits[0])
+    return np.concatenate([part for found in logits for part in found])

@@ -1,0 +1,1 @@
+"""A target lowers any graph spec to one format. It knows no family."""
