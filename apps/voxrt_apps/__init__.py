@@ -1,0 +1,1 @@
+"""The voxrt command and the profiler."""

@@ -1,0 +1,4 @@
+from voxrt_apps.commands import AddCommand
+
+
+def register(add_command: AddCommand) -> None: ...
