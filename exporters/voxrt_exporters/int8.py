@@ -13,7 +13,7 @@ from voxrt_exporters.spec import Graphs
 
 MEMORY_HEADROOM = 1.25  # real speech reaches a little past the calibration set
 RESCORED_TOKENS = 32
-VOCABULARY_BLOCK = 64
+VOCABULARY_BLOCK = 128
 
 
 class Range:

@@ -92,16 +92,19 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
-    """Every frame attends to every frame."""
+    """Every frame attends to every frame, and to some fixed keys and values [G, H * D]."""
 
-    def __init__(self, heads: int) -> None:
+    def __init__(self, heads: int, keys: Tensor, values: Tensor) -> None:
         super().__init__()
         self.heads = heads
+        self.fixed_keys, self.fixed_values = frozen(keys[None]), frozen(values[None])
 
-    def forward(self, qkv: Tensor, bias: Tensor) -> Tensor:
-        """qkv: [1, T, 3 * H * D]; bias: [T], added to each key's scores."""
+    def forward(self, qkv: Tensor, fixed_bias: Tensor) -> Tensor:
+        """qkv: [1, T, 3 * H * D]; fixed_bias: [G], added to the fixed keys' scores."""
         query, keys, values = qkv.chunk(3, dim=-1)
-        keys, values = split_heads(keys, self.heads), split_heads(values, self.heads)
+        keys = split_heads(torch.cat([self.fixed_keys, keys], dim=1), self.heads)
+        values = split_heads(torch.cat([self.fixed_values, values], dim=1), self.heads)
+        bias = functional.pad(fixed_bias, (0, qkv.shape[1]))
         return attend(query, keys, values, bias[None, None, None])
 
 

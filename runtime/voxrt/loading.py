@@ -39,7 +39,9 @@ def load(
 
     try:
         # The voice detector is tiny and the same for every target.
-        vad = OnnxGraph(bundle.path(bundle.manifest.pipeline.vad.file), EngineOptions(threads=1))
+        vad = OnnxGraph(
+            bundle.path(bundle.manifest.pipeline.vad.file), EngineOptions(threads=min(threads, 2))
+        )
         return SpeechModel(bundle, backend, vad.run, threads)
     except VoxrtError:
         raise

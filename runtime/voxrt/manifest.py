@@ -79,9 +79,12 @@ class WindowInfo(Struct, frozen=True):
     frames: Positive
     mel_frames_per_frame: Positive
     margin_frames: Positive
-    """Silent frames that a short window keeps right after the audio."""
-    sampled_frames: Positive
-    """Frames that stand in for all the remaining silence."""
+    """Silent frames that a short window still encodes, right after the audio."""
+    min_frames: Positive
+    """The fewest that it encodes. Very short audio leans more on the silence after it."""
+    padding_file: str
+    """An .npz that summarises the rest of the silence: each position's group, `groups` [frames],
+    which is -1 for some below `min_frames`, and each group's output, `encoded` [G, W]."""
 
 
 class TokensInfo(Struct, frozen=True):

@@ -148,9 +148,7 @@ class _Session:
                         self._keep(event, summary()[0])
                     show(event)
                     if isinstance(event, Overload) and event.dropped_s:
-                        report(
-                            f"{event.dropped_s:.1f} s of audio was lost; use a faster model"
-                        )
+                        report(f"{event.dropped_s:.1f} s of audio was lost; use a faster model")
                         status = FAILED
                     elif isinstance(event, DeviceLost):
                         report(event.message)

@@ -17,11 +17,13 @@ from voxrt.manifest import EncoderDecoderSpeech, FrontEndInfo, TokensInfo, Windo
 from voxrt.pipelines.recognizer import Recognizer
 from voxrt_exporters.eager import EagerBackend
 from voxrt_exporters.families.whisper_graphs import MEL_FRAMES_PER_FRAME, build_graphs
+from voxrt_exporters.families.whisper_padding import LEAD_FRAMES, summarise_padding
 from voxrt_exporters.speech import forced
 from voxrt_exporters.vad import write_vad
 
 ENGLISH_ONLY_VOCABULARY = 51864
 MAX_GUESSED_HEADS = 32
+MARGIN_FRAMES, MIN_FRAMES = 24, 128  # the silence soon after speech does depend on it
 
 
 class Whisper:
@@ -35,11 +37,19 @@ class Whisper:
         self._capacity = config.max_target_positions
         # Everything else about Whisper's front end is the same for all checkpoints.
         self._extractor: Any = transformers.WhisperFeatureExtractor(config.num_mel_bins)
-        self.graphs = build_graphs(self._model, _alignment_heads(config, settings))
+        self._window_frames = config.max_source_positions
+        lead_samples = (LEAD_FRAMES - 10) * MEL_FRAMES_PER_FRAME * self._extractor.hop_length
+        leads = [self._features(samples) for samples in forced.openings(lead_samples)]
+        padding = summarise_padding(self._model, leads)
+        window = WindowInfo(
+            self._window_frames, MEL_FRAMES_PER_FRAME, MARGIN_FRAMES, MIN_FRAMES, "padding.npz"
+        )
+        np.savez(bundle / window.padding_file, groups=padding.groups, encoded=padding.encoded)
+        self.graphs = build_graphs(self._model, padding, _alignment_heads(config, settings))
         self.pipeline = EncoderDecoderSpeech(
             _write_front_end(self._extractor, bundle),
             write_vad(bundle),
-            WindowInfo(config.max_source_positions, MEL_FRAMES_PER_FRAME, 16, 40),
+            window,
             _write_tokens(checkpoint, config, settings, bundle),
         )
 
@@ -51,20 +61,20 @@ class Whisper:
 
     def reference(self) -> Floats:
         recognizer = self._recognizer(EagerBackend(self.graphs))
-        extractor, logits = self._extractor, []
-        n_samples = self.pipeline.window.frames * MEL_FRAMES_PER_FRAME * extractor.hop_length
+        logits = []
         for clip in forced.clips(recognizer, "parity"):
-            features = extractor(
-                clip.samples,
-                sampling_rate=extractor.sampling_rate,
-                max_length=n_samples,
-                return_tensors="pt",
-            )
-            with torch.no_grad():
-                output = self._model(**features, decoder_input_ids=torch.tensor([clip.tokens]))
+            tokens = torch.tensor([clip.tokens])
+            output = self._model(self._features(clip.samples), decoder_input_ids=tokens)
             logits.append(output.logits[0, clip.prompt_length - 1 :].numpy())
         del self._model  # the graphs keep what they need of it
         return np.concatenate(logits)
+
+    def _features(self, samples: Floats) -> torch.Tensor:
+        """A whole window [1, M, F], from the reference front end."""
+        extractor = self._extractor
+        n_samples = self._window_frames * MEL_FRAMES_PER_FRAME * extractor.hop_length
+        batch = extractor(samples, sampling_rate=extractor.sampling_rate, max_length=n_samples)
+        return torch.from_numpy(np.asarray(batch.input_features))
 
     def _recognizer(self, backend: Backend) -> Recognizer:
         return Recognizer(self.pipeline, backend, self._capacity, self._bundle.joinpath)

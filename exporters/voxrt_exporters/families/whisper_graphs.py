@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from voxrt.manifest import StateInfo, TensorInfo
+from voxrt_exporters.families.whisper_padding import Padding
 from voxrt_exporters.layers import (
     Attention,
     CachedAttention,
@@ -69,7 +70,7 @@ class DecoderBlock(_Block):
 
 
 class Encoder(nn.Module):
-    def __init__(self, source: Any, heads: int) -> None:
+    def __init__(self, source: Any, heads: int, padding: Padding) -> None:
         super().__init__()
         self.stem = nn.Sequential(
             Conv3(source.conv1.weight, source.conv1.bias, 1, exact=True),
@@ -79,16 +80,16 @@ class Encoder(nn.Module):
         )
         self.positions = frozen(source.embed_positions.weight)
         self.blocks = nn.ModuleList(
-            EncoderBlock(layer, Attention(heads)) for layer in source.layers
+            EncoderBlock(layer, Attention(heads, keys, values))
+            for layer, keys, values in zip(source.layers, padding.keys, padding.values, strict=True)
         )
         self.norm = source.layer_norm
 
-    def forward(
-        self, features: Tensor, frame_positions: Tensor, frame_bias: Tensor
-    ) -> tuple[Tensor]:
-        x = self.stem(features) + nn.functional.embedding(frame_positions, self.positions)
+    def forward(self, features: Tensor, padding_bias: Tensor) -> tuple[Tensor]:
+        x = self.stem(features)
+        x = x + self.positions[: x.shape[1]]
         for block in self.blocks:
-            x = block(x, frame_bias)
+            x = block(x, padding_bias)
         return (self.norm(x),)
 
 
@@ -132,7 +133,7 @@ class Decoder(nn.Module):
         return self.vocabulary(self.norm(x.index_select(1, wanted))), torch.cat(aligning, dim=1)
 
 
-def build_graphs(model: Any, alignment_heads: list[tuple[int, int]]) -> Graphs:
+def build_graphs(model: Any, padding: Padding, alignment_heads: list[tuple[int, int]]) -> Graphs:
     """model: a transformers WhisperForConditionalGeneration."""
     config, source = model.config, model.model
     width, heads = config.d_model, config.decoder_attention_heads
@@ -150,11 +151,10 @@ def build_graphs(model: Any, alignment_heads: list[tuple[int, int]]) -> Graphs:
     mel_frames = replace(t, multiple=MEL_FRAMES_PER_FRAME)
     return {
         "encoder": GraphSpec(
-            Encoder(source.encoder, config.encoder_attention_heads),
+            Encoder(source.encoder, config.encoder_attention_heads, padding),
             {
                 "features": Input.of(torch.float32, 1, mel_frames, config.num_mel_bins),
-                "frame_positions": Input.of(torch.int64, t),
-                "frame_bias": Input.of(torch.float32, t),
+                "padding_bias": Input.of(torch.float32, len(padding.encoded)),
             },
             {"encoded": TensorInfo("float32", [1, "T", width])},
         ),

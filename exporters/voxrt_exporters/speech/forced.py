@@ -4,6 +4,7 @@ Forced tokens make two models comparable at every position, even with random wei
 """
 
 import csv
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from voxrt.arrays import Floats
 from voxrt.pipelines.recognizer import Recognizer
 
 FOLDER = Path(__file__).parent
+SAMPLE_RATE = 16_000
+LEADING_SILENCE_S = 0.2
 SINGLE_STEPS = 6
 PARITY_METHOD = (
     "next-token distributions on synthetic speech of three lengths, with its text forced: "
@@ -29,20 +32,32 @@ class Clip:
     prompt_length: int
 
 
-def clips(recognizer: Recognizer, use: str) -> list[Clip]:
+def _read(use: str) -> Iterator[tuple[dict[str, str], Floats]]:
     with (FOLDER / "clips.tsv").open(encoding="utf-8", newline="") as file:
-        rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+        for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE):
+            if row["use"] == use:
+                yield row, soundfile.read(FOLDER / row["file"], dtype="float32")[0]
+
+
+def openings(n_samples: int) -> list[Floats]:
+    """The first moment of speech in three voices, at three levels."""
+    first = int(LEADING_SILENCE_S * SAMPLE_RATE)
+    return [
+        np.float32(gain) * samples[first : first + n_samples]
+        for gain, (_, samples) in zip((0.7, 0.15, 0.4), _read("calibration"), strict=False)
+    ]
+
+
+def clips(recognizer: Recognizer, use: str) -> list[Clip]:
+    assert recognizer.info.front_end.sample_rate == SAMPLE_RATE
     found = []
-    for row in rows:
-        if row["use"] == use:
-            samples, rate = soundfile.read(FOLDER / row["file"], dtype="float32")
-            assert rate == recognizer.info.front_end.sample_rate
-            known = recognizer.ids.languages
-            language = row["language"] if row["language"] in known else next(iter(known))
-            prompt = recognizer.prompt(language, "transcribe")
-            tokens = [*prompt, *recognizer.vocabulary.encode(" " + row["text"])]
-            samples = samples[: int(recognizer.window_s * rate)]
-            found.append(Clip(samples, tokens[: recognizer.capacity], len(prompt)))
+    for row, samples in _read(use):
+        known = recognizer.ids.languages
+        language = row["language"] if row["language"] in known else next(iter(known))
+        prompt = recognizer.prompt(language, "transcribe")
+        tokens = [*prompt, *recognizer.vocabulary.encode(" " + row["text"])]
+        samples = samples[: int(recognizer.window_s * SAMPLE_RATE)]
+        found.append(Clip(samples, tokens[: recognizer.capacity], len(prompt)))
     return found
 
 

@@ -17,7 +17,7 @@ from voxrt_exporters.spec import Axis, Graphs, GraphSpec
 from voxrt_exporters.targets.onnx_layers import use_onnx_forms
 
 PRECISIONS: tuple[str, ...] = ("int8", "fp32")
-OPSET = 21
+OPSET = 23  # the first with Attention
 
 
 def quantize(graphs: Graphs, precision: str, calibrate: Callable[[], None]) -> None:

@@ -33,7 +33,7 @@ def _attention(
     outputs: Sequence[tuple[torch.dtype, Sequence[int]]],
     *,
     new: Tensor | None = None,
-    state: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
+    state: tuple[Tensor, Tensor],
     bias: Tensor | None = None,
     steps: Sequence[Tensor] = (),
     **attributes: int | str,
@@ -63,13 +63,14 @@ def _like(*tensors: Tensor) -> list[tuple[torch.dtype, Sequence[int]]]:
 
 
 class Attention(layers.Attention):
-    def forward(self, qkv: Tensor, bias: Tensor) -> Tensor:
-        _, frames, width = qkv.shape
-        present = (qkv.dtype, (1, self.heads, frames, width // 3 // self.heads))
-        outputs = [(qkv.dtype, (1, frames, width // 3)), present, present]
-        square = bias.expand(1, 1, frames, frames)
-        length = torch.full((1,), frames)
-        return _attention(self.heads, qkv, length, outputs, bias=square, causal=0)[0]
+    def forward(self, qkv: Tensor, fixed_bias: Tensor) -> Tensor:
+        query, keys, values = qkv.chunk(3, dim=-1)
+        bias = nn.functional.pad(fixed_bias, (0, qkv.shape[1])).expand(1, 1, qkv.shape[1], -1)
+        keys = torch.cat([self.fixed_keys, keys], dim=1)
+        values = torch.cat([self.fixed_values, values], dim=1)
+        heads = {"q_num_heads": self.heads, "kv_num_heads": self.heads}
+        inputs = [query, keys, values, bias]
+        return ops.symbolic("Attention", inputs, heads, dtype=qkv.dtype, shape=query.shape)
 
 
 class CachedAttention(layers.CachedAttention):

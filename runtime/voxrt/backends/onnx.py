@@ -46,6 +46,8 @@ class OnnxGraph:
         settings.enable_mem_pattern = False
         # Each graph has its own threads; left spinning, they take a core from the next graph.
         settings.add_session_config_entry("session.force_spinning_stop", "1")
+        # Smaller shares of work, so that one slow core holds the others up less.
+        settings.add_session_config_entry("session.dynamic_block_base", "4")
         if options.time_ops:
             self._profile_folder = tempfile.TemporaryDirectory(prefix="voxrt-")
             settings.enable_profiling = True

@@ -8,7 +8,7 @@ import numpy as np
 from voxrt.arrays import Floats, log_softmax
 from voxrt.audio.mel import FrontEnd
 from voxrt.backends import Backend
-from voxrt.decoding.cursor import Cursor, Memory
+from voxrt.decoding.cursor import MASKED, Cursor, Memory
 from voxrt.decoding.rules import SpeechRules, repeated_tail
 from voxrt.decoding.search import Hypothesis, Search
 from voxrt.errors import OptionError
@@ -42,6 +42,8 @@ class Recognizer:
         self.vocabulary = Vocabulary(
             path_of(self.ids.vocabulary_file), path_of(self.ids.tokenizer_file)
         )
+        with np.load(path_of(info.window.padding_file)) as padding:
+            self._padding_groups, self._padding = padding["groups"], padding["encoded"]
         self._backend = backend
         hop_s = info.front_end.hop_samples / info.front_end.sample_rate
         self.frame_s = hop_s * info.window.mel_frames_per_frame
@@ -62,28 +64,27 @@ class Recognizer:
     def encode(self, log_mel: Floats, *, full: bool = False) -> Memory:
         """Encode up to a window of log-mel frames [F, M].
 
-        The model was trained with silence filling the rest of its window, and it loops or ends
-        early if that is simply cut off. But silent frames differ only in their position. So a
-        short window keeps a few, evenly spread, and weights each in attention by the number it
-        stands for. The result is close to the full window's, at the cost of the audio alone.
+        Unless `full`, the silence that would fill the window is not encoded. The bundle's summary
+        of it takes its place, each group weighted in attention by the frames it stands for.
         """
-        window = self.info.window
+        window, groups = self.info.window, self._padding_groups
         audio_frames = min(-(-len(log_mel) // window.mel_frames_per_frame), window.frames)
-        dense = audio_frames + window.margin_frames
-        edges = np.arange(window.frames + 1)  # frame i stands for edges[i]..edges[i + 1]
-        if not full and dense + window.sampled_frames < window.frames:
-            # The very last frame stays alone: it sees the convolution's zero padding.
-            spread = np.linspace(dense, window.frames - 1, window.sampled_frames).round()
-            edges = np.concatenate([edges[:dense], spread.astype(np.int64), edges[-1:]])
-        bias = np.log(np.diff(edges), dtype=np.float32)
+        frames = max(audio_frames + window.margin_frames, window.min_frames)
+        frames = window.frames if full else min(frames, window.frames)
         with stage("encode"):
-            features = self.front_end.features(log_mel, len(bias) * window.mel_frames_per_frame)
-            inputs = {
-                "features": features[None],
-                "frame_positions": (edges[:-1] + edges[1:] - 1) // 2,
-                "frame_bias": bias,
-            }
-            return Memory(self._backend.run("encoder", inputs)["encoded"], bias, audio_frames)
+            counts = np.bincount(groups[frames:], minlength=len(self._padding))
+            used = counts > 0
+            bias = np.full(len(counts), MASKED, np.float32)
+            bias[used] = np.log(counts[used])
+            features = self.front_end.features(log_mel, frames * window.mel_frames_per_frame)
+            outputs = self._backend.run(
+                "encoder", {"features": features[None], "padding_bias": bias}
+            )
+            return Memory(
+                np.concatenate([outputs["encoded"], self._padding[None, used]], axis=1),
+                np.concatenate([np.zeros(frames, np.float32), bias[used]]),
+                audio_frames,
+            )
 
     def weigh_language(
         self, cursor: Cursor, memory: Memory, evidence: LanguageEvidence, speech_s: float
