@@ -41,6 +41,11 @@ class Window:
     def extended(self, frames: Frames) -> "Window":
         return Window(self.frames + frames, self.start_s, self.frame_s)
 
+    def levels_db(self) -> Floats:
+        """[frames] relative to full scale."""
+        levels: Floats = 10 * np.log10(np.square(self.frames.samples).mean(axis=1) + 1e-10)
+        return levels
+
     def count(self, seconds: float) -> int:
         """How many frames last this long."""
         return round(seconds / self.frame_s)
@@ -55,10 +60,9 @@ class Window:
 
     def best_cut(self, first: int, last: int) -> int:
         """The frame in first..last that lies deepest in a pause, or else between two words."""
-        level = np.log10(np.square(self.frames.samples).mean(axis=1) + 1e-10)
         probability = self.frames.probability
         cost = self._smooth(probability, 0.7) + self._smooth(probability, 0.2)
-        cost += 0.1 * self._smooth(level, 0.15)
+        cost += 0.01 * self._smooth(self.levels_db(), 0.15)
         return first + int(np.argmin(cost[first : last + 1]))
 
     def halves(self) -> tuple["Window", "Window"]:

@@ -23,7 +23,8 @@ from voxrt.pipelines.utterance import Utterance
 from voxrt.results import Update
 from voxrt.timing import stage
 
-PASS_EVERY_S = 0.2  # of new audio, at the least
+PASS_EVERY_S = 0.19  # of new audio, at the least
+FIRST_GUESS_S = 0.3  # of speech; on less, the model tends to invent a phrase
 BREATH_S = 0.35  # a pause this long commits the words before it
 FINAL_PAUSE_S = 0.8  # and this long, their punctuation too
 LONGEST_S = 15.0  # the most audio that one pass reads
@@ -150,10 +151,11 @@ class Stream:
         now_s = held.start_s + held.duration_s
         speech_end_s = held.start_s + (spoken[-1] + 1) * held.frame_s
         breath = now_s - speech_end_s >= BREATH_S
-        since_s = now_s - max(self._read_to_s, held.start_s + spoken[0] * held.frame_s)
-        if self._settled_to_s > speech_end_s or not (
-            breath or (guess and since_s >= PASS_EVERY_S - 0.01)
-        ):
+        due = (
+            now_s - self._read_to_s >= PASS_EVERY_S
+            and now_s - (held.start_s + spoken[0] * held.frame_s) >= FIRST_GUESS_S
+        )
+        if self._settled_to_s > speech_end_s or not (breath or (guess and due)):
             return []
         self._read_to_s = now_s
         update = self._utterance.read(*self._audio(), paused=breath)

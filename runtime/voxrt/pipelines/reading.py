@@ -6,7 +6,6 @@ from statistics import fmean
 
 import numpy as np
 
-from voxrt.arrays import Array
 from voxrt.audio.windows import Window
 from voxrt.decoding.alignment import token_starts
 from voxrt.decoding.rules import repeated_tail
@@ -17,6 +16,7 @@ from voxrt.text.words import is_punctuation, spaced, split_words
 from voxrt.timing import stage
 
 _PAUSE_S = 0.1  # the shortest pause that is kept out of a word's time
+_QUIET_DB = 20.0  # this far below a word's peak, it has not begun
 _NOTHING = Hypothesis()
 
 
@@ -67,14 +67,14 @@ def read(
         starts_s = np.minimum(frames * recognizer.frame_s, window.duration_s)
 
         pieces = [recognizer.vocabulary.piece(tokens[index]) for index in text]
-        runs_s = window.speech_runs(_PAUSE_S) * window.frame_s
+        trim = _Trimmer(window)
         words: list[Word] = []
         spans: list[range] = []
         for word, part in split_words(pieces):
             first, stop = part.start, part.stop
             while stop - 1 > first and is_punctuation(pieces[stop - 1]):
                 stop -= 1  # it takes up the pause, which is not part of the word
-            times_s = _within_speech(starts_s[first], starts_s[stop], runs_s)
+            times_s = trim(starts_s[first], starts_s[stop])
             start, end = (round(window.start_s + time_s, 3) for time_s in times_s)
             confidence = math.exp(fmean(logprobs[index] for index in text[first:stop]))
             words.append(Word(word if words else spaced(word), start, end, round(confidence, 4)))
@@ -86,10 +86,25 @@ def read(
         return Reading(search, tokens, logprobs, words, spans, unread_s)
 
 
-def _within_speech(start_s: float, end_s: float, runs_s: Array) -> tuple[float, float]:
-    """Narrow a time span to its longest stretch of speech, if it has one."""
-    overlaps = np.clip(runs_s, start_s, end_s)
-    lengths = overlaps[:, 1] - overlaps[:, 0]
-    if lengths.max(initial=0) > 0:
-        start_s, end_s = overlaps[lengths.argmax()]
-    return float(start_s), float(end_s)
+class _Trimmer:
+    """The alignment gives every frame to some word. This takes the pauses back out."""
+
+    def __init__(self, window: Window) -> None:
+        self._frame_s = window.frame_s
+        self._runs_s = window.speech_runs(_PAUSE_S) * window.frame_s
+        self._levels_db = window.levels_db()
+
+    def __call__(self, start_s: float, end_s: float) -> tuple[float, float]:
+        overlaps = np.clip(self._runs_s, start_s, end_s)
+        lengths = overlaps[:, 1] - overlaps[:, 0]
+        if lengths.max(initial=0) > 0:
+            start_s, end_s = overlaps[lengths.argmax()]
+        # Pauses too short for the voice detector still show in the level.
+        first = round(start_s / self._frame_s)
+        levels = self._levels_db[first : round(end_s / self._frame_s)]
+        if len(levels) > 2:
+            loud = np.flatnonzero(levels > levels.max() - _QUIET_DB)
+            # One loud frame at the very start is the tail of the previous word.
+            onset = loud[1] if len(loud) > 1 and loud[0] == 0 and loud[1] > 2 else loud[0]
+            start_s = max(start_s, (first + onset - 1) * self._frame_s)
+        return float(start_s), float(end_s)
