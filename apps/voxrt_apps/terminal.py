@@ -28,17 +28,25 @@ def megabytes(size: float) -> str:
     return f"{size / 1e6:.0f} MB"
 
 
-def print_table(rows: Sequence[Sequence[str]], *, numbers_from: int | None = None) -> None:
+def format_table(
+    rows: Sequence[Sequence[str]], *, numbers_from: int | None = None, indent: int = 0
+) -> str:
     """Aligned columns, those from `numbers_from` on to the right. Never wrapped or cut."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     first_number = len(widths) if numbers_from is None else numbers_from
+    lines = []
     for row in cells:
         padded = (
             cell.rjust(width) if index >= first_number else cell.ljust(width)
             for index, (cell, width) in enumerate(zip(row, widths, strict=True))
         )
-        print("  ".join(padded).rstrip())
+        lines.append(" " * indent + "  ".join(padded).rstrip() + "\n")
+    return "".join(lines)
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    print(format_table(rows), end="")
 
 
 @contextmanager

@@ -80,7 +80,7 @@ class Int8Linear(nn.Module):
 
     def prepare(self, x: Tensor) -> Tensor:
         x = self.norm(x)
-        return x if self.input_scale is None else x * self.input_scale
+        return x if self.input_scale is None else x.mul(self.input_scale)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.prepare(x)
@@ -92,7 +92,7 @@ class Int8Linear(nn.Module):
             step = (high - low).clamp(min=1e-12) / 255
             zero = (-low / step).round()
             levels = ((x / step).round() + zero).clamp(0, 255) - zero
-        return (levels @ self.weight.float()) * (step * self.scale) + self.bias
+        return torch.addcmul(self.bias, levels @ self.weight.float(), step * self.scale)
 
 
 class Int8MemoryAttention(MemoryAttention):
@@ -130,10 +130,9 @@ class Int8Vocabulary(nn.Module):
 
     def __init__(self, source: TiedVocabulary) -> None:
         super().__init__()
-        table = source.table
         # Every row leans the same way. That part is kept in float, and leaves less to round.
-        self.centre = frozen(table.mean(0))
-        table = table - self.centre
+        self.centre = frozen(source.table.mean(0))
+        table = source.table - self.centre
         self.row_scale = frozen(table.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127)
         self.rows = frozen((table / self.row_scale).round().to(torch.int8))
         blocks = _blocks(table)
@@ -164,7 +163,7 @@ class Int8Vocabulary(nn.Module):
 
 def _blocks(x: Tensor) -> Tensor:
     padded = functional.pad(x, (0, -x.shape[-1] % VOCABULARY_BLOCK))
-    return padded.unflatten(-1, (-1, VOCABULARY_BLOCK))
+    return torch.unflatten(padded, -1, (-1, VOCABULARY_BLOCK))
 
 
 def quantize_int8(graphs: Graphs, calibrate: Callable[[], None]) -> None:

@@ -81,7 +81,7 @@ class TiedVocabulary(nn.Module):
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
     """[B, Q, H * D] to [B, H, Q, D]"""
-    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
+    return torch.unflatten(x, -1, (heads, -1)).transpose(1, 2)
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ def _convolutions_to_products(graph: onnx.GraphProto, lengths: dict[str, int]) -
     by one. As a matrix product, they all go at once.
     """
     weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    nodes = []
+    nodes: list[onnx.NodeProto] = []
 
     def add(op: str, source: str, *constants: np.ndarray, **attributes: object) -> str:
         name = f"product{len(nodes)}"

@@ -27,6 +27,7 @@ OVERLOAD_S = 5.0  # a lag worth reporting
 LOST_AFTER_S = 3.0  # a device that is silent still delivers blocks; one that is gone does not
 BUSY_SHARE = 0.42  # of the time, at most, goes on guesses: the rest is left to the app
 _POLL_S = 0.032
+_IDLE_POLL_S = 0.16  # while nobody speaks; still sooner than a first guess is due
 _LEVEL_EVERY_S = 0.1
 _TAIL_S = 0.15  # after `stop`, the sound system still holds this much
 _MAX_UNREAD_LEVELS = 100
@@ -182,12 +183,13 @@ class Listener:
 
     def _listen(self, stream: Stream) -> bool:
         """Until stopped, or (True) until the device is lost."""
-        rest_until, silent_polls, last_lag_s = 0.0, 0, BUFFER_S
+        rest_until, starved_s, last_lag_s = 0.0, 0.0, BUFFER_S
         while (started := time.monotonic()) < self._stop_at:
             lag_s = len(self._ring) / self._values_per_s
-            # Polls are counted, not seconds, so that a suspended process blames no device.
-            silent_polls = 0 if lag_s else silent_polls + 1
-            if silent_polls * _POLL_S > LOST_AFTER_S:
+            poll_s = _POLL_S if stream.speaking else _IDLE_POLL_S
+            # Polls are counted, not the clock, so that a suspended process blames no device.
+            starved_s = 0.0 if lag_s else starved_s + poll_s
+            if starved_s > LOST_AFTER_S:
                 return True
             if lag_s > OVERLOAD_S and lag_s >= last_lag_s:
                 self._events.put(Overload(lag_s, 0.0))
@@ -196,7 +198,7 @@ class Listener:
             busy_s = time.monotonic() - started
             rest_until = max(rest_until, started) + busy_s / BUSY_SHARE
             rest_until = min(rest_until, started + OVERLOAD_S)
-            time.sleep(max(_POLL_S - busy_s, 0))
+            time.sleep(max(poll_s - busy_s, 0))
         return False
 
     def _drain(self, stream: Stream, *, guess: bool) -> None:

@@ -42,7 +42,7 @@ def load(
         vad = OnnxGraph(
             bundle.path(bundle.manifest.pipeline.vad.file), EngineOptions(threads=min(threads, 2))
         )
-        return SpeechModel(bundle, backend, vad.run, threads)
+        return SpeechModel(bundle, backend, vad.run, options)
     except VoxrtError:
         raise
     except (KeyError, IndexError, ValueError, zipfile.BadZipFile) as error:

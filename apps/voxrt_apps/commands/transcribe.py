@@ -1,10 +1,12 @@
 """voxrt transcribe and voxrt devices"""
 
 import argparse
+import io
 import sys
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
+from typing import cast
 
 import voxrt
 from voxrt import AudioError, OptionError
@@ -34,7 +36,7 @@ def register(add_command: AddCommand) -> None:
     add = parser.add_argument_group("standard input").add_argument
     add("--rate", "--sample-rate", type=int, metavar="HZ", help="it is raw PCM at this rate")
     add("--channels", type=int, metavar="N", help="of raw PCM (1)")
-    add("--encoding", choices=("s16le", "s32le", "f32le"), help="of raw PCM (s16le)")
+    add("--encoding", choices=files.RAW_ENCODINGS, help="of raw PCM (s16le)")
     add("--live", action="store_true", help="show text as the audio arrives, as for mic")
     parser.set_defaults(run=run)
 
@@ -171,15 +173,15 @@ def _transcribe(
 def _open_standard_input(
     arguments: argparse.Namespace, block_s: float = files.BLOCK_S
 ) -> files.AudioSource:
-    stdin = sys.stdin.buffer
-    if not stdin.peek(1):  # type: ignore[attr-defined]
+    stdin = cast(io.BufferedReader, sys.stdin.buffer)
+    if not stdin.peek(1):
         raise AudioError("it is empty; check the program that feeds it")
     if arguments.rate is None:
         try:
             return files.open_stream(stdin, block_s=block_s)
         except AudioError as error:
             raise AudioError(f"{error}, or --rate if it is raw PCM") from error
-    if stdin.peek(4)[:4] in (b"RIFF", b"fLaC", b"OggS"):  # type: ignore[attr-defined]
+    if stdin.peek(4)[:4] in (b"RIFF", b"fLaC", b"OggS"):
         raise AudioError("it has a header and is not raw PCM; leave out --rate")
-    rate, encoding = check_rate(arguments.rate), arguments.encoding or "s16le"
-    return files.open_raw(stdin, rate, arguments.channels or 1, encoding, block_s=block_s)
+    layout = check_rate(arguments.rate), arguments.channels or 1, arguments.encoding or "s16le"
+    return files.open_raw(stdin, *layout, block_s=block_s)

@@ -85,8 +85,9 @@ def _load_model(checkpoint: Path) -> Any:
     hook = transformers.logging.set_tqdm_hook(
         lambda bar, args, kw: bar(*args, **kw | {"disable": True})
     )
+    whisper: Any = transformers.WhisperForConditionalGeneration
     try:
-        model, report = transformers.WhisperForConditionalGeneration.from_pretrained(
+        model, report = whisper.from_pretrained(
             checkpoint, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
         )
     finally:

@@ -70,7 +70,7 @@ class Attention(layers.Attention):
         values = torch.cat([self.fixed_values, values], dim=1)
         heads = {"q_num_heads": self.heads, "kv_num_heads": self.heads}
         inputs = [query, keys, values, bias]
-        return ops.symbolic("Attention", inputs, heads, dtype=qkv.dtype, shape=query.shape)
+        return ops.symbolic("Attention", inputs, {**heads}, dtype=qkv.dtype, shape=query.shape)
 
 
 class CachedAttention(layers.CachedAttention):

@@ -105,7 +105,7 @@ class _Reader:
         origin_s = (self._container.start_time or 0) / av.time_base
         for frame in self._frames():
             rate, channels = frame.sample_rate, frame.layout.nb_channels
-            gap_s = 0.0 if frame.pts is None else frame.time - origin_s - self._read_s
+            gap_s = 0.0 if frame.time is None else frame.time - origin_s - self._read_s
             if _SLACK_S < gap_s < _MAX_GAP_S:
                 for _ in range(round(gap_s * 10)):
                     self._read_s += (rate // 10) / rate

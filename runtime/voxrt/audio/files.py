@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Literal, TypeAlias
+from typing import BinaryIO, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,6 +22,7 @@ from voxrt.errors import AudioError
 
 BLOCK_S = 10.0
 MAX_BLOCK_VALUES = 2**21
+RAW_ENCODINGS = {"s16le": "<i2", "s32le": "<i4", "f32le": "<f4"}
 
 Blocks: TypeAlias = Generator[tuple[Array, int], None, None]
 """[N, channels] samples, each block with its sample rate."""
@@ -67,12 +68,12 @@ def open_raw(
     stream: BinaryIO,
     rate: int,
     channels: int = 1,
-    encoding: Literal["s16le", "s32le", "f32le"] = "s16le",
+    encoding: str = "s16le",
     *,
     block_s: float = BLOCK_S,
 ) -> AudioSource:
     """Headerless interleaved PCM."""
-    dtype = np.dtype({"s16le": "<i2", "s32le": "<i4", "f32le": "<f4"}[encoding])
+    dtype = np.dtype(RAW_ENCODINGS[encoding])
     frame_bytes = dtype.itemsize * channels
 
     def blocks() -> Blocks:

@@ -62,6 +62,11 @@ class Stream:
         """The language given, or the one heard most recently."""
         return self._utterance.language
 
+    @property
+    def speaking(self) -> bool:
+        """Whether speech has begun that no pause has ended yet."""
+        return bool(self._held.frames.speech.any())
+
     def feed(self, chunk: ArrayLike, *, guess: bool = True) -> list[Update]:
         """Add audio, and return what that changed.
 
@@ -116,7 +121,7 @@ class Stream:
 
     def _close_utterances(self, *, last: bool) -> list[Update]:
         """Commit everything that a long pause has ended, or that is too long to keep open."""
-        updates = []
+        updates: list[Update] = []
         while True:
             held = self._held
             runs = held.speech_runs(FINAL_PAUSE_S)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from voxrt.audio import files
 from voxrt.audio.files import AudioSource
 from voxrt.audio.vad import VadGraph, VoiceDetector
-from voxrt.backends import Backend
+from voxrt.backends import Backend, EngineOptions
 from voxrt.bundle import Bundle
 from voxrt.errors import AudioError, OptionError
 from voxrt.pipelines.live import Stream
@@ -40,10 +40,12 @@ class TranscribeArguments(StreamArguments, total=False):
 class SpeechModel:
     """Immutable: any number of threads and streams can share one."""
 
-    def __init__(self, bundle: Bundle, backend: Backend, vad: VadGraph, threads: int) -> None:
+    def __init__(
+        self, bundle: Bundle, backend: Backend, vad: VadGraph, engine: EngineOptions
+    ) -> None:
         self.bundle = bundle
         self.backend = backend
-        self.threads = threads
+        self.threads, self.provider = engine.threads, engine.provider
         manifest = bundle.manifest
         capacity = min(info.capacity for info in manifest.state.values() if info.kind == "cache")
         self._recognizer = Recognizer(manifest.pipeline, backend, capacity, bundle.path)
@@ -119,7 +121,7 @@ class SpeechModel:
             )
         if not isinstance(audio, str | os.PathLike) and not hasattr(audio, "read"):
             rate = self.sample_rate if sample_rate is None else sample_rate
-            return files.open_array(cast(NDArray[Any], audio), rate)
+            return files.open_array(audio, rate)
         if sample_rate is not None:
             raise OptionError("sample_rate is for arrays; a file states its own")
         if isinstance(audio, str | os.PathLike):

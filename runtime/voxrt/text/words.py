@@ -39,17 +39,17 @@ def split_words(pieces: Sequence[bytes]) -> list[tuple[str, range]]:
 
 
 def _starts_word(text: str) -> bool:
-    return text[0].isspace() or (_is_unspaced(text[0]) and unicodedata.category(text[0]) == "Lo")
+    return text[0].isspace() or (is_unspaced(text[0]) and unicodedata.category(text[0]) == "Lo")
 
 
-def _is_unspaced(character: str) -> bool:
+def is_unspaced(character: str) -> bool:
     """Whether the character's script is written without spaces between words."""
     return unicodedata.name(character, "").startswith(_UNSPACED_SCRIPTS)
 
 
 def spaced(text: str) -> str:
     """Text that can follow other text: with a leading space, if its script uses them."""
-    return text if not text or text[0].isspace() or _is_unspaced(text[0]) else " " + text
+    return text if not text or text[0].isspace() or is_unspaced(text[0]) else " " + text
 
 
 def is_punctuation(piece: bytes) -> bool:

@@ -1,0 +1,1 @@
+"""Side-by-side runs against other engines. Not installed; see docs/performance.md."""
