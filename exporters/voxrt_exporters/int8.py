@@ -79,8 +79,8 @@ class Int8Linear(nn.Module):
         self.bias = frozen(source.bias + source.weight @ seen.mean - rounded)
 
     def prepare(self, x: Tensor) -> Tensor:
-        x = self.norm(x)
-        return x if self.input_scale is None else x.mul(self.input_scale)
+        normed: Tensor = self.norm(x)
+        return normed if self.input_scale is None else normed * self.input_scale
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.prepare(x)

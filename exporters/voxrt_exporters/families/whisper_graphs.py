@@ -24,10 +24,10 @@ MEL_FRAMES_PER_FRAME = 2
 MAX_ROWS = 64
 
 
-def _linear(*parts: nn.Linear, norm: nn.LayerNorm | None = None) -> Linear:
+def _linear(*parts: Any, norm: nn.LayerNorm | None = None) -> Linear:
     """Projections of one input, side by side."""
     biases = [torch.zeros(part.out_features) if part.bias is None else part.bias for part in parts]
-    weight = torch.cat(tuple(part.weight for part in parts)) if len(parts) > 1 else parts[0].weight
+    weight = torch.cat([part.weight for part in parts]) if len(parts) > 1 else parts[0].weight
     return Linear(weight, torch.cat(biases), norm=norm)
 
 
@@ -48,7 +48,7 @@ class _Block(nn.Module):
 class EncoderBlock(_Block):
     def forward(self, x: Tensor, bias: Tensor) -> Tensor:
         x = x + self.out(self.attention(self.qkv(x), bias))
-        return x.add(self.feed_forward(x))
+        return torch.add(x, self.feed_forward(x))
 
 
 class DecoderBlock(_Block):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from voxrt import _native
+from voxrt._native import MelStream as MelEnergies
 from voxrt.arrays import Floats
 from voxrt.manifest import FrontEndInfo
 from voxrt.timing import stage
@@ -13,7 +13,7 @@ from voxrt.timing import stage
 class MelStream:
     """Gives the same [F, M] log-mel frames however the audio is split."""
 
-    def __init__(self, energies: _native.MelStream, floor: float) -> None:
+    def __init__(self, energies: MelEnergies, floor: float) -> None:
         self._energies = energies
         self._floor = floor
 
@@ -39,7 +39,7 @@ class FrontEnd:
         self.n_mels = len(self._filters)
 
     def stream(self) -> MelStream:
-        energies = _native.MelStream(self._window, self._filters, self.info.hop_samples)
+        energies = MelEnergies(self._window, self._filters, self.info.hop_samples)
         return MelStream(energies, self.info.floor)
 
     def log_mel(self, samples: Floats) -> Floats:

@@ -1,0 +1,39 @@
+"""A plain install, outside the checkout and without torch."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from material import ROOT, SAMPLE_WORDS, words
+
+
+def call(*command, **options):
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
+    return subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, env=environment, **options
+    )
+
+
+def test_a_wheel_built_from_the_sdist(model, tmp_path):
+    if call(
+        sys.executable, "-m", "pip", "download", "--no-deps", "-d", tmp_path, "msgspec"
+    ).returncode:
+        pytest.skip("needs a package index")
+    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "*.so", "__pycache__")
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
+    call(sys.executable, "-m", "build", "--outdir", tmp_path, source, check=True)
+    shutil.rmtree(source)
+    call(sys.executable, "-m", "venv", tmp_path / "env", check=True)
+    scripts = tmp_path / "env" / "bin"
+    call(scripts / "pip", "install", "--no-compile", *tmp_path.glob("voxrt*.whl"), check=True)
+
+    assert "No module named 'torch'" in call(scripts / "python", "-c", "import torch").stderr
+    done = call(scripts / "voxrt", "transcribe", "--sample", cwd=tmp_path)
+    assert (words(done.stdout), done.stderr) == (SAMPLE_WORDS, "")
+    assert call(scripts / "voxrt", "profile", "--runs", 1, "--html", tmp_path / "a").returncode == 0
+    done = call(scripts / "voxrt", "transcribe", "--sample", "--model", "whisper-medium")
+    assert done.returncode == 1 and "needs the export extra" in done.stderr
+    assert len(list((tmp_path / "env").rglob("voxrt_exporters/speech/*.opus"))) == 13
