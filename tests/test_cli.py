@@ -58,7 +58,7 @@ def test_a_folder_gets_a_file_for_each_input(folder):
     soundfile.write("a.flac", silence(1), RATE)
     done = run("transcribe", "a.wav", "a.flac", "gone.wav", "-f", "vtt", "-o", "out")
     assert (done.returncode, done.stdout) == (1, "")
-    assert sorted(os.listdir("out")) == ["a.flac.vtt", "a.wav.vtt"]
+    assert sorted(path.name for path in (folder / "out").iterdir()) == ["a.flac.vtt", "a.wav.vtt"]
     assert (folder / "out/a.flac.vtt").read_text() == "WEBVTT\n\n"
     assert "Please turn off" in (folder / "out/a.wav.vtt").read_text()
 

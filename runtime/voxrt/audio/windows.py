@@ -14,6 +14,7 @@ LONG_PAUSE_S = 2.0  # always ends a window, so that the model never dwells on no
 # needs a sentence or two of context. So unbroken speech is cut within this range.
 CUT_RANGE_S = (8.0, 16.0)
 SHORTEST_TAIL_S = 4.0  # speech that would leave less than this after the range stays whole
+_SURE, _SURE_FOR_S = 0.95, 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +35,11 @@ class Window:
     @property
     def speech_s(self) -> float:
         return float(self.frames.speech.sum()) * self.frame_s
+
+    @property
+    def surely_speech(self) -> bool:
+        """Music and birdsong cross the detector's threshold now and then, but not this one."""
+        return int((self.frames.probability > _SURE).sum()) >= self.count(_SURE_FOR_S)
 
     def part(self, start: int, stop: int | None = None) -> "Window":
         return Window(self.frames[start:stop], self.start_s + start * self.frame_s, self.frame_s)

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 from voxrt.arrays import Tensors
@@ -53,6 +53,10 @@ class OnnxGraph:
             settings.enable_profiling = True
             settings.profile_file_prefix = str(Path(self._profile_folder.name) / path.stem)
         self.provider = _find_provider(options.provider)
+        if self.provider == "CUDAExecutionProvider":
+            # Finds NVIDIA's libraries where pip put them. It prints each one that it misses.
+            with redirect_stdout(None):
+                ort.preload_dlls()
         with self.reporting("load"):
             self.session = ort.InferenceSession(
                 path, settings, providers=[self.provider], enable_fallback=False

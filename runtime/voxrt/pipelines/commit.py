@@ -21,8 +21,16 @@ class Rule:
     """How much audio has come since the word ended, by the alignment heads."""
 
 
-RULES = (Rule(0.9, 1, 0.3), Rule(0.6, 1, 0.6), Rule(0.0, 2, 1.0), Rule(0.0, 0, 2.5))
+RULES = (
+    Rule(0.9, 1, 0.3),
+    Rule(0.6, 1, 0.6),
+    Rule(0.3, 2, 1.2),
+    Rule(0.0, 2, 1.6),
+    Rule(0, 0, 2.5),
+)
 """A word that meets any one is safe."""
+PAUSE_PROBABILITY = 0.5
+"""When the speaker pauses, any word this likely is safe too."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,13 +49,18 @@ def weigh_guesses(reading: Reading, first: int, earlier: Sequence[Guess]) -> lis
     return guesses
 
 
-def count_safe(reading: Reading, first: int, guesses: Sequence[Guess], now_s: float) -> int:
+def count_safe(
+    reading: Reading, first: int, guesses: Sequence[Guess], now_s: float, *, paused: bool
+) -> int:
     """How many of the guesses, from the first on, are safe."""
     for index, guess in enumerate(guesses):
         span = reading.spans[first + index]
         probability = math.exp(min(reading.logprobs[span.start : span.stop]))
+        if paused and probability >= PAUSE_PROBABILITY:
+            continue
         age_s = now_s - reading.words[first + index].end
-        if not any(
+        # The last word may be cut off, whatever the alignment says.
+        if index == len(guesses) - 1 or not any(
             probability >= rule.probability
             and guess.agreements >= rule.agreements
             and age_s >= rule.age_s

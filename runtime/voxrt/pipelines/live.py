@@ -25,8 +25,8 @@ from voxrt.timing import stage
 
 PASS_EVERY_S = 0.19  # of new audio, at the least
 FIRST_GUESS_S = 0.3  # of speech; on less, the model tends to invent a phrase
-BREATH_S = 0.35  # a pause this long commits the words before it
-FINAL_PAUSE_S = 0.8  # and this long, their punctuation too
+BREATH_S = 0.35  # a pause this long commits the likely words before it
+FINAL_PAUSE_S = 0.8  # and this long, all of them and their punctuation
 LONGEST_S = 15.0  # the most audio that one pass reads
 
 
@@ -53,7 +53,7 @@ class Stream:
         self._log_mel = np.zeros((0, recognizer.front_end.n_mels), np.float32)
         self._first_mel = 0  # the index in the whole stream of self._log_mel[0]
         self._read_to_s = 0.0
-        self._settled_to_s = 0.0  # speech that ends before this has had its words committed
+        self._settled_to_s = 0.0  # speech that ends before this has been read to its end
         self._tentative = ""
         self._finished = False
 
@@ -140,7 +140,8 @@ class Stream:
                 updates.append(replace(self._utterance.close(*self._audio(stop)), final=False))
             elif paused:
                 stop = min(end + held.count(PAD_S), len(held.frames))
-                if self._settled_to_s > held.start_s + end * held.frame_s:
+                heard_all = self._settled_to_s > held.start_s + end * held.frame_s
+                if heard_all and self._utterance.read_well:
                     updates.append(self._utterance.close_as_read())
                 else:
                     updates.append(self._utterance.close(*self._audio(stop)))
@@ -164,7 +165,10 @@ class Stream:
             return []
         self._read_to_s = now_s
         update = self._utterance.read(*self._audio(), paused=breath)
-        if breath and self._utterance.read_well:
+        if self._utterance.stalled:
+            self._drop(max(held.count(self._utterance.committed_to_s - held.start_s), 0))
+            return [update, self._utterance.abandon()]
+        if breath:
             self._settled_to_s = now_s
         if (cut_s := self._utterance.shorten(held)) is not None:
             self._drop(held.count(cut_s - held.start_s))

@@ -15,6 +15,7 @@ from voxrt.results import Word
 from voxrt.text.words import is_punctuation, spaced, split_words
 from voxrt.timing import stage
 
+MAX_UNREAD_S = 2.0  # no token takes longer than this to say
 _PAUSE_S = 0.1  # the shortest pause that is kept out of a word's time
 _QUIET_DB = 20.0  # this far below a word's peak, it has not begun
 _NOTHING = Hypothesis()
@@ -32,12 +33,17 @@ class Reading:
     spans: list[range]
     """Each word's indices in `tokens`, without its closing punctuation."""
     unread_s: float
-    """The most speech that any one token had to account for. A lot means skipped words."""
+    """The most speech that any one token had to account for."""
 
     @property
     def ended(self) -> bool:
         """Whether the model finished by itself, and was not stopped."""
         return self.search.best.ending == "end"
+
+    @property
+    def skipped(self) -> bool:
+        """Whether there is speech that it has no words for."""
+        return self.unread_s > MAX_UNREAD_S
 
     @property
     def merit(self) -> tuple[bool, float]:

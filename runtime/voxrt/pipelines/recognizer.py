@@ -1,5 +1,6 @@
 """Encoder-decoder speech recognition of one window: the steps that files and streams share."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from voxrt.arrays import Floats, log_softmax
 from voxrt.audio.mel import FrontEnd
+from voxrt.audio.windows import Window
 from voxrt.backends import Backend
 from voxrt.decoding.cursor import MASKED, Cursor, Memory
 from voxrt.decoding.rules import SpeechRules, repeated_tail
@@ -158,8 +160,11 @@ class Recognizer:
             probe=len(before),
         )
 
-    def heard_no_speech(self, search: Search) -> bool:
-        return (
-            search.best.mean_logprob < NO_SPEECH_LOGPROB
-            and np.exp(log_softmax(search.probed)[self.ids.no_speech]) > NO_SPEECH_PROBABILITY
-        )
+    def doubts_speech(self, search: Search) -> bool:
+        probability = math.exp(log_softmax(search.probed)[self.ids.no_speech])
+        return probability > NO_SPEECH_PROBABILITY
+
+    def heard_no_speech(self, search: Search, window: Window) -> bool:
+        """Whether the text is invented. It takes the model's doubt and one more sign."""
+        unsure = search.best.mean_logprob < NO_SPEECH_LOGPROB
+        return (unsure or not window.surely_speech) and self.doubts_speech(search)

@@ -17,7 +17,6 @@ from voxrt.text.words import group_segments, is_spoken
 BATCH_ROWS = 8
 LANGUAGE_WINDOWS = 8  # at most this many are heard before a language is chosen
 FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
-MAX_UNREAD_S = 2.0  # no token takes longer than this to say
 MIN_SPLIT_S = 4.0  # with less speech than this, halves would lack context
 MAX_SPLITS = 3
 
@@ -101,14 +100,14 @@ class RecordedTranscriber:
 
     def _judge(self, job: _Job, search: Search) -> None:
         """Accept a reading, or try again: in halves, at the full window, then by sampling."""
-        if self._recognizer.heard_no_speech(search):
+        if self._recognizer.heard_no_speech(search, job.window):
             job.segments = []
             return
         reading = read(self._recognizer, search, job.window)
         job.readings.append(reading)
         ended = reading.ended
         # A translation follows its own word order, so its alignment proves nothing.
-        if ended and (reading.unread_s <= MAX_UNREAD_S or self._options.task == "translate"):
+        if ended and (not reading.skipped or self._options.task == "translate"):
             self._finish(job, reading)
         elif job.window.speech_s >= MIN_SPLIT_S and job.splits < MAX_SPLITS:
             halves = [_Job(half, job.splits + 1) for half in job.window.halves()]

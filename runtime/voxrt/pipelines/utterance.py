@@ -12,13 +12,14 @@ from voxrt.pipelines.commit import Guess, count_safe, weigh_guesses
 from voxrt.pipelines.options import SpeechOptions
 from voxrt.pipelines.reading import Reading, read
 from voxrt.pipelines.recognizer import Recognizer
+from voxrt.pipelines.recorded import RecordedTranscriber
 from voxrt.results import Update, Word, join_text
 from voxrt.text.words import ends_sentence, is_spoken, spaced
 
 SHORTEN_PAST_S = 6.0  # held audio beyond this is let go, as far as it is committed
 KEEP_S = 2.0  # but this much committed audio stays, to read the next words by
 CONTEXT_TOKENS = 24  # of the text that was let go
-STALLED_S = 1.5  # this much speech after the last word means that the model has stopped short
+UNREAD_TAIL_S = 0.8  # this much speech after the last word means that the model has stopped short
 LANGUAGE_S = (1.0, 3.0)  # the least and most speech heard before committing to a language
 
 
@@ -42,7 +43,7 @@ class Utterance:
         self._guesses: list[Guess] = []
         self.committed_to_s = 0.0
         self.read_well = False
-        """Whether the last pass accounted for all the speech, in a settled language."""
+        """Whether the last pass accounted for all the speech."""
 
     @cached_property
     def _cursor(self) -> Cursor:
@@ -62,19 +63,19 @@ class Utterance:
 
     def read(self, window: Window, log_mel: Floats, *, paused: bool) -> Update:
         """Read audio that will go on, and commit what is safe."""
-        reading = self._pass(window, self._recognizer.encode(log_mel))
+        reading = self._pass(window, log_mel)
         first = sum(span.start < len(self._prefix.tokens) for span in reading.spans)
         self._guesses = weigh_guesses(reading, first, self._guesses)
-        trusted = self._language_known() and reading.ended
-        self.read_well = trusted and reading.unread_s < STALLED_S
-        if paused and self.read_well:
-            safe = len(self._guesses)
-        elif self._language_known():
+        # A breath or a knock can start an utterance, and the model's text for it can be steady.
+        may_commit = bool(self._prefix.tokens) or (
+            self._language_known() and not self._recognizer.doubts_speech(reading.search)
+        )
+        safe = 0
+        if may_commit:
             now_s = window.start_s + window.duration_s
-            # The last word may be cut off, whatever the alignment says.
-            safe = count_safe(reading, first, self._guesses[:-1], now_s)
-        else:
-            safe = 0
+            safe = count_safe(
+                reading, first, self._guesses, now_s, paused=paused and self.read_well
+            )
         self._guesses = self._guesses[safe:]
         # A word's punctuation depends on the next word, and is committed with it.
         stop = reading.spans[first + safe - 1].stop if safe else len(self._prefix.tokens)
@@ -82,13 +83,47 @@ class Utterance:
 
     def close(self, window: Window, log_mel: Floats) -> Update:
         """Read audio that has ended, and commit all of it."""
-        memory = self._recognizer.encode(log_mel)
-        reading = self._pass(window, memory)
-        if window.speech_s and reading.words and not reading.ended:
-            self._history = ()
-            retry = self._pass(window, self._recognizer.encode(log_mel, full=True), lenient=True)
-            self._reading = max(reading, retry, key=lambda attempt: attempt.merit)
-        return self.close_as_read()
+        self._pass(window, log_mel)
+        if self.read_well:
+            return self.close_as_read()
+        # What is not committed yet gets all the retries that a recording would.
+        rest = window.part(max(window.count(self.committed_to_s - window.start_s), 0))
+        options = replace(self._options, language=self._evidence.best, word_times=True)
+        given = self.abandon().words
+        found = RecordedTranscriber(
+            self._recognizer, iter([rest] if rest.speech_s else []), options
+        )
+        words = [self._in_order(w) for segments, _ in found for s in segments for w in s.words]
+        return Update(join_text(words), "", (*given, *words), final=True)
+
+    @property
+    def stalled(self) -> bool:
+        """Whether the committed text has led the model astray, as a wrong word can."""
+        return bool(self._prefix.tokens and self._reading and self._skipped(self._reading))
+
+    def abandon(self) -> Update:
+        """Drop the guess, and stop forcing the committed text on the model."""
+        if reading := self._reading:
+            count = sum(span.start < len(self._prefix.tokens) for span in reading.spans)
+            words = reading.words[:count]
+            if words:  # as committed, without what the last pass went on to add
+                text = self._recognizer.vocabulary.decode(
+                    self._prefix.tokens[reading.spans[count - 1].start :]
+                )
+                words[-1] = replace(words[-1], text=text if count > 1 else spaced(text))
+            # A pass that went astray stretches the words over audio that is not theirs.
+            end_s = self.committed_to_s
+            words = [replace(w, start=min(w.start, end_s), end=min(w.end, end_s)) for w in words]
+            self._reading = replace(
+                reading, tokens=self._prefix.tokens, words=words, spans=reading.spans[:count]
+            )
+        update = self.close_as_read()
+        self._history = ()
+        return replace(update, final=False)
+
+    def _skipped(self, reading: Reading) -> bool:
+        # A translation follows its own word order, so its alignment proves nothing.
+        return reading.skipped and self._options.task == "transcribe"
 
     def close_as_read(self) -> Update:
         """Commit the rest of the last pass."""
@@ -142,8 +177,9 @@ class Utterance:
         self._prefix = Hypothesis(tokens[count:], logprobs[count:])
         self._given -= count
 
-    def _pass(self, window: Window, memory: Memory, *, lenient: bool = False) -> Reading:
+    def _pass(self, window: Window, log_mel: Floats) -> Reading:
         recognizer = self._recognizer
+        memory = recognizer.encode(log_mel)
         self._speech_s = window.speech_s
         if not self._prefix.tokens and len(self._prior.codes) > 1:
             self._weigh_language(memory, window.speech_s)
@@ -155,11 +191,13 @@ class Utterance:
             context=[*self._prompt, *(self._history if same_language else ())],
             prefix=self._prefix.tokens,
             draft=self._draft,
-            allow_repeats=lenient,
         )
         reading = read(recognizer, decode_one(self._cursor, search), window, self._prefix)
+        heard_to_s = reading.words[-1].end if reading.words else window.start_s
+        tail_s = window.part(window.count(heard_to_s - window.start_s)).speech_s
+        self.read_well = reading.ended and not self._skipped(reading) and tail_s < UNREAD_TAIL_S
         if not self._prefix.tokens and (
-            recognizer.heard_no_speech(search) or not is_spoken(join_text(reading.words))
+            recognizer.heard_no_speech(search, window) or not is_spoken(join_text(reading.words))
         ):
             reading = replace(reading, tokens=(), logprobs=(), words=[], spans=[])
         self._reading = reading
@@ -175,7 +213,6 @@ class Utterance:
         least_s, most_s = LANGUAGE_S
         return (
             len(evidence.codes) == 1
-            or bool(self._prefix.tokens)
             or (evidence.settled and evidence.speech_s >= least_s)
             or evidence.speech_s - self._prior.speech_s >= most_s
         )
@@ -188,7 +225,7 @@ class Utterance:
         self._draft = reading.tokens[stop:]
 
         count = sum(span.start < stop for span in reading.spans)
-        if count:
+        if count and stop > start:
             self.committed_to_s = reading.words[count - 1].end
         complete = count if final else max(count - 1, 0)
         words = [
