@@ -79,6 +79,15 @@ def test_interleaved_streams_stay_independent(recognizer, memories):
         assert_close([step[index] for step in steps], at_once(recognizer, memory))
 
 
+def test_more_tokens_than_frames(recognizer, memories):
+    tokens = list(range(len(memories[0].bias) + 20))
+    for count in (len(tokens) - 20, len(tokens)):
+        assert_close(
+            at_once(recognizer, memories[0], tokens[:count])[:9],
+            at_once(recognizer, memories[0], tokens[:9]),
+        )
+
+
 def test_overflow_and_bad_tokens_raise(recognizer, memories):
     assert (
         at_once(recognizer, memories[0], [1] * recognizer.capacity).shape[0] == recognizer.capacity

@@ -129,7 +129,9 @@ def test_finished_text_survives_an_interrupt(folder):
     soundfile.write("long.wav", np.tile(join(RIVER, silence(3)), 200), RATE)
     partial = folder / "out.partial.jsonl"
     command = [*COMMAND, "transcribe", "long.wav", "-o", "out.jsonl"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A test run that was started in the background passes on an order to ignore Ctrl-C.
+    heed = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         while not (partial.exists() and partial.stat().st_size) and process.poll() is None:
             time.sleep(0.05)
         process.send_signal(signal.SIGINT)

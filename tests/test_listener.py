@@ -103,13 +103,10 @@ def test_a_lost_device_keeps_the_text_and_a_restart_works(server, model, fault):
             server.control("unload-module", "2")
         else:
             server.process.send_signal(signal.SIGKILL if fault == "server dies" else signal.SIGSTOP)
-        events = []
-        for event in ear:
-            events.append(event)
-            if isinstance(event, DeviceLost):
-                server.stop()
+        events = list(ear)
+    server.stop()
     assert committed(events) == LIGHTS_WORDS
-    assert "Virtual" in events[-1].message
+    assert isinstance(events[-1], DeviceLost) and "Virtual" in events[-1].message
     server.start()
     with ear:
         server.say(LIGHTS)

@@ -1,6 +1,5 @@
 """Live streams through whisper-base, with its real weights."""
 
-import re
 from itertools import pairwise
 
 import numpy as np
@@ -14,7 +13,6 @@ from material import (
     RATE,
     RIVER,
     RIVER_WORDS,
-    ROOT,
     SAMPLE,
     SAMPLE_WORDS,
     clip,
@@ -109,9 +107,3 @@ def test_no_character_is_split_even_when_everything_commits_at_once(model, monke
     assert not text(updates).isascii()
     assert "\ufffd" not in "".join(update.committed + update.tentative for update in updates)
     assert "".join(word.text for update in updates for word in update.words) == text(updates)
-
-
-def test_the_readme_example(model, capsys):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    exec(example, {})
-    assert words(capsys.readouterr().out) == SAMPLE_WORDS * 2

@@ -11,13 +11,14 @@ import numpy as np
 
 import voxrt
 from benchmarks import local_agreement, soak
-from benchmarks.engines import PEER_MODELS, Setup, Worker
+from benchmarks.engines import PEER_MODELS, Setup, Worker, run_livekit
 from benchmarks.speech import SAMPLE_RATE, Recording, error_rate, recordings
 from voxrt.audio.files import open_array
 from voxrt_apps.commands.model_options import ensure_bundle
 from voxrt_apps.profiler.machine import describe_machine, peak_memory_mb
 from voxrt_apps.profiler.replay import replay
 from voxrt_apps.profiler.report import WordDelay
+from voxrt_apps.profiler.words import WordClock
 
 _GROUPS = {"clips": "en", "multi": "multi", "long": "long"}
 _COLD_STARTS = 5
@@ -69,7 +70,7 @@ def cold_start(setup: Setup, engines: list[str]) -> None:
     print_table(f"start: launch to text, median of {_COLD_STARTS}", ["engine", "s"], rows)
 
 
-def live(setup: Setup, peers: list[str], spoken: list[Recording]) -> None:
+def live(setup: Setup, peers: list[str], livekit: str | None, spoken: list[Recording]) -> None:
     def row(name: str, delays: list[WordDelay], texts: list[str], *more: str) -> list[str]:
         shown, committed = zip(*((word.shown_s, word.committed_s) for word in delays), strict=True)
         figures = [np.median(shown), np.median(committed), np.percentile(committed, 95)]
@@ -94,13 +95,20 @@ def live(setup: Setup, peers: list[str], spoken: list[Recording]) -> None:
             f"{peak_mb:.0f}",
         )
     ]
+
+    def peer_row(name: str, clocks: list[WordClock], memory: str = "") -> list[str]:
+        delays = [d for c, r in zip(clocks, spoken, strict=True) for d in c.delays(r.words())]
+        return row(name, delays, [clock.text for clock in clocks], "", memory)
+
     for peer in peers:
         with closing(Worker(setup, peer)) as worker:
             worker.transcribe(spoken[0].samples()[: 5 * SAMPLE_RATE], "en", times=True)
             clocks = [local_agreement.run(worker, r.samples(), r.language) for r in spoken]
-            delays = [d for c, r in zip(clocks, spoken, strict=True) for d in c.delays(r.words())]
-            memory = f"{worker.peak_memory_mb():.0f}"
-        rows.append(row(f"LocalAgreement-2, {peer}", delays, [c.text for c in clocks], "", memory))
+            rows.append(
+                peer_row(f"LocalAgreement-2, {peer}", clocks, f"{worker.peak_memory_mb():.0f}")
+            )
+    if livekit:
+        rows.append(peer_row("WhisperLiveKit", [run_livekit(livekit, setup, r) for r in spoken]))
     header = ["engine", "shown p50 s", "committed p50 s", "p95 s", "WER %", "cores", "peak MB"]
     print_table(f"live: {', '.join(r.path.name for r in spoken)}", header, rows)
 
@@ -115,6 +123,7 @@ def main() -> None:
     add("--peers", nargs="*", choices=PEER_MODELS, default=list(PEER_MODELS))
     add("--peers-folder", type=Path, default=Path("peers"), help="their converted models")
     add("--peers-python", default=sys.executable, help="the Python that has them installed")
+    add("--livekit-python", help="a Python with whisperlivekit, to add it to the live run")
     add("--files", default=":", help="a slice of each group's files, such as ::4")
     arguments = parser.parse_args()
 
@@ -131,7 +140,7 @@ def main() -> None:
         if work == "start":
             cold_start(setup, unbatched)
         elif work == "live":
-            live(setup, unbatched[1:], spoken)
+            live(setup, unbatched[1:], arguments.livekit_python, spoken)
         elif work == "soak":
             model = voxrt.load(setup.model, threads=setup.threads)
             print_table("soak: one stream, an hour of speech", soak.HEADER, soak.run(model, spoken))

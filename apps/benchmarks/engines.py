@@ -1,5 +1,6 @@
 """Starts the workers and talks to them. Linux only."""
 
+import json
 import os
 import pickle
 import signal
@@ -10,8 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import worker
+from benchmarks.speech import Recording
+from voxrt import SAMPLE
 from voxrt.arrays import Floats
 from voxrt_apps.profiler.machine import peak_memory_mb
+from voxrt_apps.profiler.words import WordClock
 
 PEER_MODELS = {
     "openvino": "openvino-{}",
@@ -53,6 +57,24 @@ class Setup:
             if not process.stdout.read(1):
                 sys.exit(f"{engine} gave no text")
             return time.perf_counter() - started
+
+
+def run_livekit(python: str, setup: Setup, recording: Recording) -> WordClock:
+    from voxrt_exporters.checkpoint import find_checkpoint  # imports torch
+
+    checkpoint = find_checkpoint(setup.model, None).folder
+    script = Path(__file__).with_name("livekit_worker.py")
+    given = [script, checkpoint, SAMPLE, recording.language, recording.path]
+    environment = _ENVIRONMENT | {"OMP_NUM_THREADS": str(setup.threads)}
+    output = subprocess.check_output([python, "-P", *map(str, given)], env=environment, text=True)
+    clock, count = WordClock(), 0
+    for line in output.splitlines():
+        if line.startswith("["):
+            now_s, committed, tentative = json.loads(line)
+            words = committed.split()  # it gives the whole text each time, respaced
+            clock.note(now_s, "".join(f" {word}" for word in words[count:]), f" {tentative}")
+            count = max(count, len(words))
+    return clock
 
 
 class Worker:

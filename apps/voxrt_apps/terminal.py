@@ -1,9 +1,11 @@
 """Messages, tables and the progress bar. rich is imported only when something needs it."""
 
 import errno
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from voxrt.text.formats import printable
 
@@ -16,6 +18,19 @@ def note(message: str) -> None:
 
 def report(problem: str) -> None:
     note(f"voxrt: {problem}")
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """ALSA writes to standard error about every device that it tries and does not find."""
+    saved = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as null:
+            os.dup2(null.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
 
 
 def describe(error: OSError) -> str:

@@ -30,6 +30,7 @@ _POLL_S = 0.032
 _IDLE_POLL_S = 0.16  # while nobody speaks; still sooner than a first guess is due
 _LEVEL_EVERY_S = 0.1
 _TAIL_S = 0.15  # after `stop`, the sound system still holds this much
+_RELEASE_S = 2.0  # closing a device never returns if its sound server has hung
 _MAX_UNREAD_LEVELS = 100
 
 
@@ -100,10 +101,11 @@ class Listener:
 
     def start(self) -> None:
         """Open the microphone. A listener that has ended can be started again."""
-        if self._worker and self._worker.is_alive():
+        if self._worker and not self._ended.is_set():
             raise OptionError("this listener is already running")
         self._ring = RingBuffer(int(BUFFER_S * self._values_per_s))
         self._stop_at = float("inf")
+        self._ended = threading.Event()
         self._level_at = time.monotonic()
         self._peak = 0.0
         self._events = queue.SimpleQueue()
@@ -125,7 +127,8 @@ class Listener:
         """Stop, and wait until the microphone is released and the last events are ready."""
         self.stop()
         if self._worker:
-            self._worker.join()
+            self._ended.wait()
+            self._worker.join(_RELEASE_S)
 
     def __enter__(self) -> Self:
         self.start()
@@ -143,7 +146,7 @@ class Listener:
             if isinstance(event, Exception):
                 raise event
             yield event
-        self._worker.join()
+        self._worker.join(_RELEASE_S)
         self._events.put(None)  # for whoever iterates next
 
     def _receive(self, samples: Floats) -> None:
@@ -179,6 +182,7 @@ class Listener:
         finally:
             self._stop_at = 0.0
             self._events.put(None)
+            self._ended.set()
             self._capture.close()
 
     def _listen(self, stream: Stream) -> bool:

@@ -22,7 +22,7 @@ from voxrt.text.formats import WRITERS, printable, to_json
 from voxrt.text.words import ends_sentence, group_segments
 from voxrt_apps.commands.model_options import ensure_bundle, load_model, stream_options
 from voxrt_apps.output import Output
-from voxrt_apps.terminal import DONE, FAILED, note, report
+from voxrt_apps.terminal import DONE, FAILED, note, quiet_libraries, report
 
 _EVENT_NAMES = {Update: "text", Ready: "ready", Overload: "overload", DeviceLost: "device_lost"}
 _MAX_HELD_WORDS = 200
@@ -30,9 +30,9 @@ _MAX_WAITING_BLOCKS = 250
 
 
 def from_microphone(arguments: argparse.Namespace, path: Path | None) -> int:
-    listener = voxrt.Listener(
-        lambda: load_model(arguments), device=arguments.device, **stream_options(arguments)
-    )
+    options = stream_options(arguments)
+    with quiet_libraries():
+        listener = voxrt.Listener(lambda: load_model(arguments), device=arguments.device, **options)
     ensure_bundle(arguments.model)
     with Output(path) as output, listener, _stopping(listener.stop):
         note(f"Listening to {listener.device_name}. Press Ctrl-C to finish.")

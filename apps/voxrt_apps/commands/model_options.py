@@ -80,7 +80,11 @@ def ensure_bundle(model: str) -> Path:
     note(f"{model} is being used for the first time, so it is exported now.")
     # In a process of its own, which takes torch's memory and threads with it when it ends.
     command = [sys.executable, "-P", "-m", "voxrt_apps", "export", model]
-    status = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL).returncode
+    export = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+    try:
+        export.wait()
+    finally:
+        status = export.wait()  # after Ctrl-C, which it gets too, it has files to clear away
     if status < 0:
         raise voxrt.ExportError(f"the export was killed by signal {-status}; check the free memory")
     if status:

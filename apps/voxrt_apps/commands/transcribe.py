@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import cast
 
 import voxrt
 from voxrt import AudioError, OptionError
@@ -17,7 +16,15 @@ from voxrt.text.formats import WRITERS
 from voxrt_apps.commands import AddCommand, live
 from voxrt_apps.commands.model_options import add_model_options, load_model, transcribe_options
 from voxrt_apps.output import Output
-from voxrt_apps.terminal import DONE, FAILED, note, print_table, progress_bar, report
+from voxrt_apps.terminal import (
+    DONE,
+    FAILED,
+    note,
+    print_table,
+    progress_bar,
+    quiet_libraries,
+    report,
+)
 
 _LONG_S = 60.0  # worth a progress bar
 _LIVE_BLOCK_S = 0.04
@@ -45,7 +52,9 @@ def register(add_command: AddCommand) -> None:
 
 
 def list_devices(arguments: argparse.Namespace) -> int:
-    if not (found := voxrt.devices()):
+    with quiet_libraries():
+        found = voxrt.devices()
+    if not found:
         raise voxrt.MicrophoneError("no microphone was found; plug one in")
     print_table([(str(device.index), device.name) for device in found])
     return DONE
@@ -173,7 +182,8 @@ def _transcribe(
 def _open_standard_input(
     arguments: argparse.Namespace, block_s: float = files.BLOCK_S
 ) -> files.AudioSource:
-    stdin = cast(io.BufferedReader, sys.stdin.buffer)
+    # Not sys.stdin: Python aborts if a thread is still reading that when it exits.
+    stdin = io.BufferedReader(io.FileIO(0, closefd=False))
     if not stdin.peek(1):
         raise AudioError("it is empty; check the program that feeds it")
     if arguments.rate is None:

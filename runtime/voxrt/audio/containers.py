@@ -8,7 +8,7 @@ import numpy as np
 from av.container import InputContainer
 
 from voxrt.arrays import Array
-from voxrt.audio.files import AudioSource, Blocks, block_frames, cut_short
+from voxrt.audio.files import SLACK_S, AudioSource, Blocks, block_frames, check_length, cut_short
 from voxrt.audio.samples import to_float
 from voxrt.errors import AudioError
 
@@ -17,7 +17,6 @@ _FORMATS = (
     "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dts,eac3,flac,flv,matroska,mov,mp3,mpeg,mpegts,"
     "mxf,nistsphere,ogg,tta,w64,wav,wv"
 )
-_SLACK_S = 0.5  # encoders pad, so stated and decoded lengths differ a little
 _MAX_GAP_S = 3600.0  # a longer jump in the timestamps is a new clock, not silence
 
 
@@ -88,8 +87,8 @@ class _Reader:
                 yield np.concatenate(held), layout[0]
             if self._damage:
                 raise self._damage
-            if stated_s and self._length_is_exact() and self._read_s < stated_s - _SLACK_S:
-                raise cut_short(self._read_s, f"it should last {stated_s:.1f} s")
+            if stated_s and self._length_is_exact():
+                check_length(self._read_s, stated_s)
 
     def _length_is_exact(self) -> bool:
         """Other formats guess their length from the bit rate, or give the video's."""
@@ -106,7 +105,7 @@ class _Reader:
         for frame in self._frames():
             rate, channels = frame.sample_rate, frame.layout.nb_channels
             gap_s = 0.0 if frame.time is None else frame.time - origin_s - self._read_s
-            if _SLACK_S < gap_s < _MAX_GAP_S:
+            if SLACK_S < gap_s < _MAX_GAP_S:
                 for _ in range(round(gap_s * 10)):
                     self._read_s += (rate // 10) / rate
                     yield np.zeros((rate // 10, channels), np.float32), rate

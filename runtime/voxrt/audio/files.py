@@ -4,8 +4,8 @@ libsndfile reads plain PCM and FLAC, including layouts that FFmpeg misreads (big
 FFmpeg, through PyAV, reads everything compressed, and whatever does not state its length.
 """
 
+import io
 import os
-import stat
 import struct
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
@@ -22,6 +22,7 @@ from voxrt.errors import AudioError
 
 BLOCK_S = 10.0
 MAX_BLOCK_VALUES = 2**21
+SLACK_S = 0.5  # encoders pad, so stated and decoded lengths differ a little
 RAW_ENCODINGS = {"s16le": "<i2", "s32le": "<i4", "f32le": "<f4"}
 
 Blocks: TypeAlias = Generator[tuple[Array, int], None, None]
@@ -32,6 +33,7 @@ _SNDFILE_MAGIC = (*_BYTE_ORDER, b"RF64", b"fLaC")
 # Programs that write WAV to a pipe cannot go back to fill in its size. They leave 0, or a value
 # just under 2 or 4 GiB.
 _PLACEHOLDERS = (range(0, 81), range(0x7F000000, 0x80001000), range(0xFFFF0000, 2**32))
+_MAX_OGG_PAGE_BYTES = 65_307
 _TAG_BYTES = 2**20  # this much after the stated end may be tags and cover art, not audio
 
 
@@ -53,12 +55,16 @@ def open_path(path: str | os.PathLike[str]) -> AudioSource:
             raise AudioError("this is a folder; name the files in it") from None
         except OSError as error:
             raise AudioError(f"cannot open it ({error.strerror}); check the path") from error
-        source = _open_file(file)
+        source = open_stream(file)
         return AudioSource(_closing(source.blocks, stack.pop_all()), source.duration_s)
 
 
 def open_stream(stream: BinaryIO, *, block_s: float = BLOCK_S) -> AudioSource:
     """Audio in any container, from a pipe or another open binary file."""
+    if stream.seekable() and stream.tell() == 0:
+        return _open_file(stream)
+    if hasattr(stream, "peek") and stream.peek(4)[:4] == b"RIFX":
+        raise AudioError("big-endian WAV cannot be read from a pipe; give it as a file")
     from voxrt.audio.containers import open_container
 
     return open_container(stream, block_s=block_s, trust_wav_size=False)
@@ -103,15 +109,21 @@ def cut_short(read_s: float, cause: str) -> AudioError:
     return AudioError(f"the audio is damaged after {read_s:.1f} s ({cause}); get a whole copy")
 
 
+def check_length(read_s: float, stated_s: float) -> None:
+    if read_s < stated_s - SLACK_S:
+        raise cut_short(read_s, f"it should last {stated_s:.1f} s")
+
+
 def _open_file(file: BinaryIO) -> AudioSource:
-    status = os.fstat(file.fileno())
-    if not stat.S_ISREG(status.st_mode):
-        return open_stream(file)
-    if status.st_size == 0:
+    size = file.seek(0, os.SEEK_END)
+    if size == 0:
         raise AudioError("the file is empty; record or copy it again")
+    file.seek(max(size - _MAX_OGG_PAGE_BYTES, 0))
+    tail = file.read()
+    file.seek(0)
     head = file.read(28).ljust(28, b"\0")
     file.seek(0)
-    stated, unsized = _stated_size(head, status.st_size)
+    stated, unsized = _stated_size(head, size)
     # A FLAC encoder that wrote to a pipe left the 36-bit sample count at zero.
     unsized |= head[:4] == b"fLaC" and int.from_bytes(head[21:26]) % 2**36 == 0
     source = None
@@ -123,10 +135,20 @@ def _open_file(file: BinaryIO) -> AudioSource:
         file.seek(0)
         source = open_container(file, block_s=BLOCK_S, trust_wav_size=not unsized)
     # Some writers count the header's first 8 bytes, or a padding byte that they leave out.
-    if stated > status.st_size + 9:
-        cause = f"the file has {status.st_size} of its {stated} bytes"
-        return AudioSource(_then_fail(source.blocks, cause), source.duration_s)
-    return source
+    if stated > size + 9:
+        cause = f"the file has {size} of its {stated} bytes"
+    elif head[:4] == b"OggS" and _ends_inside_ogg_page(tail):
+        cause = "the file ends inside a page"
+    else:
+        return source
+    return AudioSource(_then_fail(source.blocks, cause), source.duration_s)
+
+
+def _ends_inside_ogg_page(tail: bytes) -> bool:
+    """Ogg states no total length. A page has 27 bytes of header, the last of which counts the
+    segment sizes that follow (RFC 3533)."""
+    page = tail[tail.rfind(b"OggS\0") :]
+    return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
 
 
 def _stated_size(head: bytes, actual: int) -> tuple[int, bool]:
@@ -146,11 +168,16 @@ def _open_sndfile(file: BinaryIO) -> AudioSource | None:
     """None if the container holds something that libsndfile does not read, such as video."""
     import soundfile
 
+    # A real file goes by its descriptor: Ctrl-C inside a Python read callback would be swallowed.
+    direct = isinstance(getattr(file, "raw", None), io.FileIO)
+    position = os.lseek(file.fileno(), 0, os.SEEK_CUR) if direct else 0
     try:
-        os.lseek(file.fileno(), 0, os.SEEK_SET)
-        sound = soundfile.SoundFile(os.dup(file.fileno()))
+        if direct:
+            os.lseek(file.fileno(), 0, os.SEEK_SET)
+        sound = soundfile.SoundFile(os.dup(file.fileno()) if direct else file)
     except soundfile.LibsndfileError:
-        os.lseek(file.fileno(), 0, os.SEEK_SET)
+        if direct:  # back to where the file's own buffer believes it is
+            os.lseek(file.fileno(), position, os.SEEK_SET)
         return None
 
     def blocks() -> Blocks:
@@ -169,8 +196,8 @@ def _open_sndfile(file: BinaryIO) -> AudioSource | None:
                 yield block[:count], sound.samplerate
                 done += count
                 if count < len(block):
-                    stated_s = sound.frames / sound.samplerate
-                    raise cut_short(done / sound.samplerate, f"it should last {stated_s:.1f} s")
+                    break
+            check_length(done / sound.samplerate, sound.frames / sound.samplerate)
 
     return AudioSource(blocks(), sound.frames / sound.samplerate)
 

@@ -65,7 +65,7 @@ class Cursor:
             "tokens": ids,
             "positions": positions,
             "wanted": np.array(wanted, np.int64),
-            **self._memory_inputs(rows),
+            **self._memory_inputs(rows, ids.shape[1]),
         }
         outputs = self._state.run("decoder", inputs, rows)
         self.positions[first_row : rows.stop] += ids.shape[1]
@@ -84,9 +84,10 @@ class Cursor:
         self.positions[target] = tokens
         self._memories[target] = memory
 
-    def _memory_inputs(self, rows: range) -> Tensors:
+    def _memory_inputs(self, rows: range, n_tokens: int) -> Tensors:
         biases = [self._memories[row].bias for row in rows]
-        lengths = np.array([len(bias) for bias in biases], np.int64)
+        # Fused attention takes a memory no longer than the tokens for their own first prefill.
+        lengths = np.array([max(len(bias), n_tokens + 1) for bias in biases], np.int64)
         padded = np.full((len(rows), lengths.max()), MASKED, np.float32)
         for line, bias in zip(padded, biases, strict=True):
             line[: len(bias)] = bias

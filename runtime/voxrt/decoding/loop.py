@@ -57,7 +57,9 @@ def _prefill(cursor: Cursor, row: int, search: Search) -> int:
         step = cursor.step(row, [tokens], [*predicting, *probes])
         if probes:
             search.probed = step.logits[0, -1].copy()
-        search.prompt_attention = step.attention[0, :, : len(search.prompt)].copy()
+        search.prompt_attention = step.attention[
+            0, :, : len(search.prompt), : len(search.memory.bias)
+        ]
         for index, position in enumerate(predicting):
             search.advance([step.logits[0, index]], [step.attention[0, :, position]])
             if not search.open or index == len(draft) or search.open[0].tokens[-1] != draft[index]:

@@ -18,30 +18,32 @@ from voxrt.text.words import ends_sentence, is_spoken, spaced
 
 SHORTEN_PAST_S = 6.0  # held audio beyond this is let go, as far as it is committed
 KEEP_S = 2.0  # but this much committed audio stays, to read the next words by
-CONTEXT_TOKENS = 24  # of the text that was let go
 UNREAD_TAIL_S = 0.8  # this much speech after the last word means that the model has stopped short
 LANGUAGE_S = (1.0, 3.0)  # the least and most speech heard before committing to a language
 
 
 class Utterance:
-    """Reused from one utterance to the next, carrying the language and some text across."""
+    """Reused from one utterance to the next, carrying only the language across.
+
+    Not the text: given earlier text and a moment of audio, Whisper writes what it expects.
+    """
 
     def __init__(self, recognizer: Recognizer, options: SpeechOptions) -> None:
         self._recognizer = recognizer
         self._options = options
-        self._prior = self._evidence = recognizer.check(options)
+        self._prior = recognizer.check(options)
         self._prompt = recognizer.context(options.prompt)
-        self._history: tuple[int, ...] = ()
         self._words_to_s = 0.0
         self._reset()
 
     def _reset(self) -> None:
+        self._evidence = self._prior
         self._prefix = Hypothesis()  # committed, and spoken in the audio still held
         self._given = 0  # how many of its tokens have gone out as timed words
         self._reading: Reading | None = None
         self._draft: tuple[int, ...] = ()
         self._guesses: list[Guess] = []
-        self.committed_to_s = 0.0
+        self._last_word: Word | None = None  # committed, but still open to punctuation
         self.read_well = False
         """Whether the last pass accounted for all the speech."""
 
@@ -56,6 +58,10 @@ class Utterance:
     @property
     def started(self) -> bool:
         return bool(self._prefix.tokens or self._draft)
+
+    @property
+    def committed_to_s(self) -> float:
+        return self._last_word.end if self._last_word else 0.0
 
     @property
     def language(self) -> str | None:
@@ -89,11 +95,14 @@ class Utterance:
         # What is not committed yet gets all the retries that a recording would.
         rest = window.part(max(window.count(self.committed_to_s - window.start_s), 0))
         options = replace(self._options, language=self._evidence.best, word_times=True)
+        evidence = self._evidence
         given = self.abandon().words
         found = RecordedTranscriber(
             self._recognizer, iter([rest] if rest.speech_s else []), options
         )
         words = [self._in_order(w) for segments, _ in found for s in segments for w in s.words]
+        if words:
+            self._prior = self._evidence = evidence.faded()
         return Update(join_text(words), "", (*given, *words), final=True)
 
     @property
@@ -103,23 +112,11 @@ class Utterance:
 
     def abandon(self) -> Update:
         """Drop the guess, and stop forcing the committed text on the model."""
-        if reading := self._reading:
-            count = sum(span.start < len(self._prefix.tokens) for span in reading.spans)
-            words = reading.words[:count]
-            if words:  # as committed, without what the last pass went on to add
-                text = self._recognizer.vocabulary.decode(
-                    self._prefix.tokens[reading.spans[count - 1].start :]
-                )
-                words[-1] = replace(words[-1], text=text if count > 1 else spaced(text))
-            # A pass that went astray stretches the words over audio that is not theirs.
-            end_s = self.committed_to_s
-            words = [replace(w, start=min(w.start, end_s), end=min(w.end, end_s)) for w in words]
-            self._reading = replace(
-                reading, tokens=self._prefix.tokens, words=words, spans=reading.spans[:count]
-            )
-        update = self.close_as_read()
-        self._history = ()
-        return replace(update, final=False)
+        words = (self._in_order(self._last_word),) if self._last_word else ()
+        if words:
+            self._prior = self._evidence.faded()
+        self._reset()
+        return Update("", "", words)
 
     def _skipped(self, reading: Reading) -> bool:
         # A translation follows its own word order, so its alignment proves nothing.
@@ -134,8 +131,6 @@ class Utterance:
                 if len(self._prior.codes) > 1:
                     self._weigh_language(reading.search.memory, self._speech_s)
                 self._prior = self._evidence.faded()
-            self._let_go(len(reading.tokens))
-        self._evidence = self._prior
         self._reset()
         return update
 
@@ -160,7 +155,8 @@ class Utterance:
 
         cut = max(cuts, key=merit)
         count = reading.spans[cut].start
-        self._let_go(count)
+        self._prefix = Hypothesis(self._prefix.tokens[count:], self._prefix.logprobs[count:])
+        self._given -= count
         spans = [range(span.start - count, span.stop - count) for span in reading.spans[cut:]]
         self._reading = replace(
             reading,
@@ -171,24 +167,17 @@ class Utterance:
         )
         return max((words[cut - 1].end + words[cut].start) / 2, words[cut].start - 0.3)
 
-    def _let_go(self, count: int) -> None:
-        tokens, logprobs = self._prefix.tokens, self._prefix.logprobs
-        self._history = (self._history + tokens[:count])[-CONTEXT_TOKENS:] if CONTEXT_TOKENS else ()
-        self._prefix = Hypothesis(tokens[count:], logprobs[count:])
-        self._given -= count
-
     def _pass(self, window: Window, log_mel: Floats) -> Reading:
         recognizer = self._recognizer
         memory = recognizer.encode(log_mel)
         self._speech_s = window.speech_s
         if not self._prefix.tokens and len(self._prior.codes) > 1:
             self._weigh_language(memory, window.speech_s)
-        same_language = self._evidence.best == self._prior.best
         search = recognizer.search(
             memory,
             self._evidence.best,
             self._options,
-            context=[*self._prompt, *(self._history if same_language else ())],
+            context=self._prompt,
             prefix=self._prefix.tokens,
             draft=self._draft,
         )
@@ -226,7 +215,11 @@ class Utterance:
 
         count = sum(span.start < stop for span in reading.spans)
         if count and stop > start:
-            self.committed_to_s = reading.words[count - 1].end
+            first = reading.spans[count - 1].start
+            text = decode(reading.tokens[first:stop])
+            self._last_word = replace(
+                reading.words[count - 1], text=text if first else spaced(text)
+            )
         complete = count if final else max(count - 1, 0)
         words = [
             self._in_order(word)
