@@ -54,7 +54,7 @@ def test_words_are_guessed_then_committed_while_speech_goes_on(model):
     early = play(stream, RIVER[: 7 * RATE], 1600)
     assert words(text(early))[:12] == RIVER_WORDS[:12]
     assert sum(update.tentative.startswith(" ") for update in early) > 3
-    late = play(stream, join(RIVER[7 * RATE :], silence(1)), 1600)
+    late = play(stream, join(RIVER[7 * RATE :], silence(1.5)), 1600)
     assert word_error_rate(" ".join(RIVER_WORDS), text(early + late)) < 6
     assert late[-1].final and stream.finish() == []
     with pytest.raises(voxrt.OptionError, match="finished"):
@@ -79,7 +79,7 @@ def test_nothing_is_committed_without_speech(model):
 
 def test_silence_costs_no_inference(model):
     stream = model.stream(language="en")
-    play(stream, join(LIGHTS, silence(1)), 8000)
+    play(stream, join(LIGHTS, silence(1.5)), 8000)
     with timing.record() as spans:
         play(stream, silence(30), 1600)
     assert "encode" not in {span.stage for span in spans}

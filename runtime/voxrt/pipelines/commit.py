@@ -29,7 +29,7 @@ RULES = (
     Rule(0, 0, 2.5),
 )
 """A word that meets any one is safe."""
-PAUSE_PROBABILITY = 0.5
+PAUSE_PROBABILITY = 0.7
 """When the speaker pauses, any word this likely is safe too."""
 
 

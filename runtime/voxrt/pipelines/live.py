@@ -26,7 +26,7 @@ from voxrt.timing import stage
 PASS_EVERY_S = 0.19  # of new audio, at the least
 FIRST_GUESS_S = 0.3  # of speech; on less, the model tends to invent a phrase
 BREATH_S = 0.35  # a pause this long commits the likely words before it
-FINAL_PAUSE_S = 0.8  # and this long, all of them and their punctuation
+FINAL_PAUSE_S = 1.0  # and this long, all of them and their punctuation
 LONGEST_S = 15.0  # the most audio that one pass reads
 
 

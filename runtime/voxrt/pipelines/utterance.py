@@ -16,8 +16,8 @@ from voxrt.pipelines.recorded import RecordedTranscriber
 from voxrt.results import Update, Word, join_text
 from voxrt.text.words import ends_sentence, is_spoken, spaced
 
-SHORTEN_PAST_S = 6.0  # held audio beyond this is let go, as far as it is committed
-KEEP_S = 2.0  # but this much committed audio stays, to read the next words by
+SHORTEN_PAST_S = 8.0  # held audio beyond this is let go, as far as it is committed
+KEEP_S = 3.0  # but this much committed audio stays, to read the next words by
 UNREAD_TAIL_S = 0.8  # this much speech after the last word means that the model has stopped short
 LANGUAGE_S = (1.0, 3.0)  # the least and most speech heard before committing to a language
 
