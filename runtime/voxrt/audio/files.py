@@ -62,7 +62,7 @@ def open_path(path: str | os.PathLike[str]) -> AudioSource:
 def open_stream(stream: BinaryIO, *, block_s: float = BLOCK_S) -> AudioSource:
     """Audio in any container, from a pipe or another open binary file."""
     if stream.seekable() and stream.tell() == 0:
-        return _open_file(stream)
+        return _open_file(stream, block_s)
     if hasattr(stream, "peek") and stream.peek(4)[:4] == b"RIFX":
         raise AudioError("big-endian WAV cannot be read from a pipe; give it as a file")
     from voxrt.audio.containers import open_container
@@ -114,7 +114,7 @@ def check_length(read_s: float, stated_s: float) -> None:
         raise cut_short(read_s, f"it should last {stated_s:.1f} s")
 
 
-def _open_file(file: BinaryIO) -> AudioSource:
+def _open_file(file: BinaryIO, block_s: float) -> AudioSource:
     size = file.seek(0, os.SEEK_END)
     if size == 0:
         raise AudioError("the file is empty; record or copy it again")
@@ -128,12 +128,12 @@ def _open_file(file: BinaryIO) -> AudioSource:
     unsized |= head[:4] == b"fLaC" and int.from_bytes(head[21:26]) % 2**36 == 0
     source = None
     if head[:4] in _SNDFILE_MAGIC and not unsized:
-        source = _open_sndfile(file)
+        source = _open_sndfile(file, block_s)
     if source is None:
         from voxrt.audio.containers import open_container
 
         file.seek(0)
-        source = open_container(file, block_s=BLOCK_S, trust_wav_size=not unsized)
+        source = open_container(file, block_s=block_s, trust_wav_size=not unsized)
     # Some writers count the header's first 8 bytes, or a padding byte that they leave out.
     if stated > size + 9:
         cause = f"the file has {size} of its {stated} bytes"
@@ -164,7 +164,7 @@ def _stated_size(head: bytes, actual: int) -> tuple[int, bool]:
     return size + 8, head[:4] == b"RIFF" and actual > size + 8 + _TAG_BYTES
 
 
-def _open_sndfile(file: BinaryIO) -> AudioSource | None:
+def _open_sndfile(file: BinaryIO, block_s: float) -> AudioSource | None:
     """None if the container holds something that libsndfile does not read, such as video."""
     import soundfile
 
@@ -181,7 +181,7 @@ def _open_sndfile(file: BinaryIO) -> AudioSource | None:
         return None
 
     def blocks() -> Blocks:
-        size, done = block_frames(BLOCK_S, sound.samplerate, sound.channels), 0
+        size, done = block_frames(block_s, sound.samplerate, sound.channels), 0
         with sound:
             while done < sound.frames:
                 # A failed read does not say how far it got; the marker does.

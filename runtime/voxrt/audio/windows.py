@@ -12,8 +12,8 @@ PAD_S = 0.5  # kept on both sides of speech, for the soft edges that the detecto
 LONG_PAUSE_S = 2.0  # always ends a window, so that the model never dwells on non-speech
 # Attention grows with the square of a window and each token reads all of it, while accuracy
 # needs a sentence or two of context. So unbroken speech is cut within this range.
-CUT_RANGE_S = (8.0, 16.0)
-SHORTEST_TAIL_S = 4.0  # speech that would leave less than this after the range stays whole
+CUT_RANGE_S = (10.0, 20.0)
+SHORTEST_TAIL_S = 5.0  # speech that would leave less than this after the range stays whole
 _SURE, _SURE_FOR_S = 0.95, 0.1
 
 
