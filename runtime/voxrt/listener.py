@@ -89,6 +89,7 @@ class Listener:
         self._values_per_s = self._capture.sample_rate * self._capture.channels
         self._events: queue.SimpleQueue[Event | Exception | None] = queue.SimpleQueue()
         self._worker: threading.Thread | None = None
+        self._ended = threading.Event()
         self._stream: Stream | None = None
 
     @property
