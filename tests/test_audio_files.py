@@ -110,6 +110,21 @@ def test_audio_past_a_stale_size_is_read(tmp_path):
     assert len(drain(files.open_path(saved(tmp_path, data)))[0]) == 5 * len(RIVER)
 
 
+def test_joined_mp3_files_are_whole(tmp_path):
+    data = encode(tmp_path / "a.mp3", "mp3").read_bytes()
+    samples, error = drain(files.open_path(saved(tmp_path, data * 2)))
+    assert error is None and len(samples) == pytest.approx(2 * len(RIVER), rel=0.02)
+
+
+def test_an_mp4_that_a_pipe_cannot_carry_is_named(tmp_path):
+    class Pipe(io.BytesIO):
+        def seekable(self):
+            return False
+
+    data = encode(tmp_path / "a.m4a", "aac").read_bytes()
+    assert "give it as a file" in str(drain(files.open_stream(Pipe(data)))[1])
+
+
 def test_flac_of_unknown_length(tmp_path):
     data = bytearray(wav_bytes(format="FLAC"))
     data[22:26] = bytes(4)

@@ -61,11 +61,15 @@ def open_container(file: BinaryIO, *, block_s: float, trust_wav_size: bool) -> A
         stated_s = float(stream.duration * stream.time_base)
     elif container.duration:
         stated_s = container.duration / av.time_base
-    return AudioSource(_Reader(container, stream, block_s).blocks(stated_s), stated_s)
+    reader = _Reader(container, stream, block_s, piped=not file.seekable())
+    return AudioSource(reader.blocks(stated_s), stated_s)
 
 
 class _Reader:
-    def __init__(self, container: InputContainer, stream: av.AudioStream, block_s: float) -> None:
+    def __init__(
+        self, container: InputContainer, stream: av.AudioStream, block_s: float, piped: bool
+    ) -> None:
+        self._piped = piped
         self._container = container
         self._stream = stream
         self._block_s = block_s
@@ -120,8 +124,9 @@ class _Reader:
                 try:
                     frames = packet.decode()
                 except av.FFmpegError:
-                    # Tags and padding at either end fail to decode too, and harm nothing.
-                    if self._read_s > 0:
+                    # Padding at either end fails to decode too, and so do the tags between MP3
+                    # files that were joined. Neither harms anything.
+                    if self._read_s > 0 and b"ID3" not in bytes(packet):
                         suspect = suspect or cut_short(self._read_s, "a part does not decode")
                     continue
                 if frames and packet.size:
@@ -129,7 +134,10 @@ class _Reader:
                 yield from frames
         except av.FFmpegError as error:
             self._damage = self._damage or cut_short(self._read_s, str(error.strerror))
-        if self._read_s == 0 and self._container.format.name != "wav":
+        name = self._container.format.name
+        if self._read_s == 0 and name.startswith("mov") and self._piped:
+            self._damage = AudioError("this MP4 has its index at the end; give it as a file")
+        elif self._read_s == 0 and name != "wav":
             self._damage = cut_short(0, "none of it decodes")
 
 
