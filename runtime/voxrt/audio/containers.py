@@ -70,6 +70,7 @@ class _Reader:
         self, container: InputContainer, stream: av.AudioStream, block_s: float, piped: bool
     ) -> None:
         self._piped = piped
+        self._joined = False
         self._container = container
         self._stream = stream
         self._block_s = block_s
@@ -98,7 +99,7 @@ class _Reader:
         """Other formats guess their length from the bit rate, or give the video's."""
         name = self._container.format.name
         if name == "mp3":  # only a file with an Info header has its encoder delay taken out
-            return bool(self._stream.start_time)
+            return bool(self._stream.start_time) and not self._joined
         if name.startswith("matroska"):
             return len(self._container.streams) == 1
         return name == "flac" or name.startswith("mov")
@@ -124,9 +125,9 @@ class _Reader:
                 try:
                     frames = packet.decode()
                 except av.FFmpegError:
-                    # Padding at either end fails to decode too, and so do the tags between MP3
-                    # files that were joined. Neither harms anything.
-                    if self._read_s > 0 and b"ID3" not in bytes(packet):
+                    if b"ID3" in bytes(packet):  # the tags between MP3 files that were joined
+                        self._joined = True
+                    elif self._read_s > 0:  # padding at either end does not decode either
                         suspect = suspect or cut_short(self._read_s, "a part does not decode")
                     continue
                 if frames and packet.size:
