@@ -1,5 +1,6 @@
 """Finds a checkpoint: a folder, or a name on the Hugging Face Hub."""
 
+import gc
 import json
 import re
 from dataclasses import dataclass
@@ -51,6 +52,9 @@ def find_checkpoint(source: str | Path, revision: str | None) -> Checkpoint:
             f"or one of {', '.join(CHECKPOINTS)}"
         )
     folder = _download(name, revision)
+    # huggingface_hub 2.9 leaves its byte counters open, to be drawn over whatever is printed
+    # next, until they are collected.
+    gc.collect()
     return Checkpoint(folder, name, folder.name)
 
 
