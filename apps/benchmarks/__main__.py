@@ -1,6 +1,7 @@
 """Runs voxrt beside its peers, and prints Markdown tables. See docs/performance.md."""
 
 import argparse
+import itertools
 import statistics
 import sys
 from collections.abc import Iterable, Sequence
@@ -26,7 +27,7 @@ _COLD_STARTS = 5
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print(f"| {' | '.join(row)} |", flush=True)
 
 
