@@ -4,12 +4,13 @@ import pytest
 from hypothesis import settings
 
 import voxrt
+from exports import Exports
 from seeded import save_checkpoint
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 
-REAL_WEIGHTS = {"cache", "model"}
+REAL_WEIGHTS = {"cache", "model", "tiny"}
 
 
 def pytest_collection_modifyitems(items):
@@ -58,7 +59,17 @@ def seeded_checkpoint(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def seeded_bundle(seeded_checkpoint, tmp_path_factory):
-    import voxrt_exporters
+def seeded(seeded_checkpoint, tmp_path_factory):
+    """The seeded Whisper's bundles, by a name such as "onnx-int8"."""
+    return Exports(seeded_checkpoint, tmp_path_factory.mktemp("seeded"))
 
-    return voxrt_exporters.export(seeded_checkpoint, tmp_path_factory.mktemp("seeded") / "int8")
+
+@pytest.fixture(scope="session")
+def seeded_bundle(seeded):
+    return seeded["onnx-int8"]
+
+
+@pytest.fixture(scope="session")
+def tiny(cache_folder):
+    """whisper-tiny's bundles, on real weights."""
+    return Exports("whisper-tiny", cache_folder / ".tiny")

@@ -1,5 +1,6 @@
 """The parity gate, and that nothing half-made replaces anything."""
 
+import dataclasses
 import errno
 import shutil
 
@@ -49,18 +50,18 @@ def test_a_cache_that_is_lowered_wrongly_fails(seeded_checkpoint, existing, monk
 
 def test_a_family_that_differs_from_its_source_fails(seeded_checkpoint, existing, monkeypatch):
     monkeypatch.setattr(
-        whisper_graphs.EncoderBlock, "forward", lambda self, x, bias: -x + bias[0] * 0
+        whisper_graphs.EncoderBlock, "forward", lambda self, x, bias: -x + bias[0, 0, 0, 0] * 0
     )
     with pytest.raises(ExportError, match=r"parity failed.*source model"):
         voxrt_exporters.export(seeded_checkpoint, existing, precision="fp32")
 
 
 def test_a_full_disk(seeded_checkpoint, existing, monkeypatch):
-    def lower(graphs, folder):
+    def lower(graphs, folder, scheme):
         (folder / "encoder.onnx").write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(onnx, "lower", lower)
+    monkeypatch.setattr(onnx, "TARGET", dataclasses.replace(onnx.TARGET, lower=lower))
     with pytest.raises(ExportError, match=r"No space left.*free some space"):
         voxrt_exporters.export(seeded_checkpoint, existing)
 
@@ -83,7 +84,7 @@ def test_other_files_are_never_replaced(seeded_checkpoint, existing):
     ("source", "options", "cause"),
     [
         ("whisper-base", {"target": "tensorrt"}, "unknown target"),
-        ("whisper-base", {"precision": "int4"}, "no 'int4'"),
+        ("whisper-base", {"precision": "int2"}, "no 'int2'"),
         ("./no/such/folder", {}, "not a checkpoint folder"),
     ],
 )

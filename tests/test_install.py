@@ -17,7 +17,7 @@ def call(*command, **options):
     )
 
 
-def test_a_wheel_built_from_the_sdist(model, tmp_path):
+def test_a_wheel_built_from_the_sdist(model, seeded, tmp_path):
     if call(
         sys.executable, "-m", "pip", "download", "--no-deps", "-d", tmp_path, "msgspec"
     ).returncode:
@@ -37,3 +37,11 @@ def test_a_wheel_built_from_the_sdist(model, tmp_path):
     done = call(scripts / "voxrt", "transcribe", "--sample", "--model", "whisper-medium")
     assert done.returncode == 1 and "needs the export extra" in done.stderr
     assert len(list((tmp_path / "env").rglob("voxrt_exporters/speech/*.opus"))) == 13
+
+    # The ExecuTorch binding is in the wheel, and needs only the libraries of ExecuTorch's.
+    command = [scripts / "voxrt", "transcribe", "--sample", "--model", seeded["executorch-int8"]]
+    done = call(*command)
+    assert done.returncode == 1 and "need the executorch extra" in done.stderr
+    call(scripts / "pip", "install", "--no-compile", "--no-deps", "executorch==1.5.1", check=True)
+    done = call(*command)
+    assert (done.returncode, done.stderr) == (0, "")

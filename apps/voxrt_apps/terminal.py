@@ -1,12 +1,12 @@
 """Messages, tables and the progress bar. rich is imported only when something needs it."""
 
-import errno
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from voxrt.errors import DISK_FULL
 from voxrt.text.formats import printable
 
 DONE, FAILED, WRONG_USAGE, INTERRUPTED = 0, 1, 2, 130
@@ -34,7 +34,7 @@ def quiet_libraries() -> Iterator[None]:
 
 
 def describe(error: OSError) -> str:
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    full = error.errno in DISK_FULL
     remedy = "free some space, or write elsewhere" if full else "check the path and its permissions"
     return f"{error.filename or 'cannot write the output'}: {error.strerror or error}; {remedy}"
 

@@ -1,40 +1,37 @@
 """From checkpoint to bundle: family, target, parity check, and into place."""
 
-import errno
 import importlib
-import logging
+import io
 import os
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import redirect_stderr
 from pathlib import Path
-from typing import cast
 
 import msgspec
 
-from voxrt.backends import EngineOptions
+from voxrt.backends.engines import DEFAULT_TARGET, ENGINES, install_advice
 from voxrt.bundle import Bundle, describe_file
-from voxrt.errors import ExportError, VoxrtError
-from voxrt.loading import default_threads, open_backend
+from voxrt.errors import DISK_FULL, ExportError, VoxrtError, one_line
 from voxrt.manifest import MANIFEST_FILE, Manifest, Parity, Source
 from voxrt_exporters import parity
+from voxrt_exporters.calibration import quantize
 from voxrt_exporters.checkpoint import Checkpoint, find_checkpoint
 from voxrt_exporters.eager import EagerBackend
 from voxrt_exporters.families.whisper import Whisper
 from voxrt_exporters.publish import check_replaceable, staging
+from voxrt_exporters.quiet import quiet
 from voxrt_exporters.spec import Family, Target, state_layout
+from voxrt_exporters.targets.tracing import brisk_tracing
 
 FAMILIES: dict[str, Callable[[Path, Path], Family]] = {"whisper": Whisper}
 """By the `model_type` of a checkpoint's config.json."""
-TARGETS = ("onnx",)
-"""Modules of voxrt_exporters.targets, imported only when asked for."""
 
 
 def export(
     source: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
-    target: str = "onnx",
+    target: str = DEFAULT_TARGET,
     precision: str | None = None,
     revision: str | None = None,
     progress: Callable[[str], None] = lambda _: None,
@@ -43,34 +40,47 @@ def export(
 
     source: a checkpoint's folder, its name on the Hugging Face Hub, or a name such as
         "whisper-base".
-    precision: "int8" (the default) or "fp32".
+    target, precision: docs/exporting.md lists them, and each target's default precision.
     revision: a hub branch, tag or commit.
     progress: called with a few words as each step begins.
     """
-    if target not in TARGETS:
-        raise ExportError(f"unknown target {target!r}; choose from {', '.join(TARGETS)}")
-    lowering = cast(Target, importlib.import_module(f"voxrt_exporters.targets.{target}"))
-    precision = precision or lowering.PRECISIONS[0]
-    if precision not in lowering.PRECISIONS:
+    lowering = _find_target(target)
+    precision = precision or next(iter(lowering.schemes))
+    if precision not in lowering.schemes:
         raise ExportError(
-            f"{target} has no {precision!r}; choose from {', '.join(lowering.PRECISIONS)}"
+            f"{target} has no {precision!r}; choose from {', '.join(lowering.schemes)}"
         )
     destination = Path(out).expanduser().resolve()
     try:
         check_replaceable(destination)
-        with staging(destination) as folder, _quiet():
+        with staging(destination) as folder, quiet():
             progress("Fetching the checkpoint")
             checkpoint = find_checkpoint(os.fspath(source), revision)
             _build(checkpoint, folder, target, lowering, precision, progress)
     except VoxrtError:
         raise
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in DISK_FULL:
             remedy = "free some space, or choose another folder"
         else:
             remedy = f"check {error.filename or destination}"
         raise ExportError(f"cannot export to {out}: {error.strerror or error}; {remedy}") from error
     return destination
+
+
+def _find_target(name: str) -> Target:
+    if (engine := ENGINES.get(name)) is None:
+        raise ExportError(f"unknown target {name!r}; choose from {', '.join(ENGINES)}")
+    try:
+        with quiet():
+            module = importlib.import_module(f"voxrt_exporters.targets.{name.replace('-', '_')}")
+    except ModuleNotFoundError as error:
+        raise ExportError(
+            f"exporting to {name} needs the {engine.module} extra ({error.name} is missing); "
+            + install_advice("export", engine.module)
+        ) from error
+    target: Target = module.TARGET
+    return target
 
 
 def _build(
@@ -87,34 +97,27 @@ def _build(
     reference = family.reference()
 
     progress(f"Preparing {precision} weights")
-    lowering.quantize(family.graphs, precision, lambda: family.calibrate(eager))
+    scheme = lowering.schemes[precision]
+    quantize(family.graphs, scheme, lambda: family.calibrate(eager))
     in_torch = family.probe(eager)
 
     progress(f"Writing the {target} graphs")
-    files = lowering.lower(family.graphs, folder)
+    with brisk_tracing(), redirect_stderr(io.StringIO()):  # converters draw bars for their passes
+        lowered = lowering.lower(family.graphs, folder, scheme)
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
     manifest = Manifest(
         source=Source(checkpoint.name, checkpoint.revision, checkpoint.model_type),
         target=target,
         precision=precision,
         pipeline=family.pipeline,
-        graphs={name: graph.info(files[name]) for name, graph in family.graphs.items()},
+        graphs={name: graph.info(lowered[name]) for name, graph in family.graphs.items()},
         state=state_layout(family.graphs),
-        files={path.name: describe_file(path) for path in sorted(folder.iterdir())},
+        files={path.relative_to(folder).as_posix(): describe_file(path) for path in files},
         parity=Parity("not run", "the export has not finished"),
     )
 
     progress("Checking parity")
-    backend = open_backend(Bundle(folder, manifest), EngineOptions(threads=default_threads()))
-    found = family.probe(backend)
-    lowering_limit, loss_limit = parity.LIMITS[precision]
-    result = Parity(
-        "ran",
-        f"{family.parity_method}; on {backend.description}",
-        parity.compare(
-            found, in_torch, against=f"the {precision} model in torch", limit=lowering_limit
-        ),
-        parity.compare(found, reference, against="the source model", limit=loss_limit),
-    )
+    result = parity.check(Bundle(folder, manifest), family, lowering, in_torch, reference)
     (folder / MANIFEST_FILE).write_bytes(msgspec.structs.replace(manifest, parity=result).to_json())
 
 
@@ -129,30 +132,6 @@ def _read(checkpoint: Checkpoint, folder: Path) -> Family:
     except Exception as error:  # each file format's reader raises its own types
         if isinstance(error, VoxrtError) or getattr(error, "errno", None):
             raise
-        cause = " ".join(str(error).split())
         raise ExportError(
-            f"cannot read {checkpoint.name}: {cause}; check that its files are whole"
+            f"cannot read {checkpoint.name}: {one_line(error)}; check that its files are whole"
         ) from error
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Hold back the converters' notices: none is anything a user can act on, and what matters
-    in them the parity check catches."""
-    names = (
-        "torch.onnx",
-        "torch.export",
-        "onnxscript",
-        "onnx_ir",
-        "transformers",
-        "huggingface_hub",
-    )
-    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
-    for logger in levels:
-        logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        for logger, level in levels.items():
-            logger.setLevel(level)

@@ -21,6 +21,11 @@ class StateTensor:
     info: StateInfo
     value: Tensor = None  # type: ignore[assignment]
 
+    def zeros(self, rows: int) -> Tensor:
+        info = self.info
+        shape = (rows, info.heads, info.capacity, info.head_size)
+        return torch.zeros(shape, dtype=getattr(torch, info.dtype))
+
 
 def frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor.detach(), requires_grad=False)
@@ -29,6 +34,7 @@ def frozen(tensor: Tensor) -> nn.Parameter:
 class Linear(nn.Module):
     """A projection, with the norm that feeds only it, so that a target can fold one into the other.
 
+    weight: [out, in].
     exact: keep it in float, because it is small or sensitive.
     """
 
@@ -37,17 +43,28 @@ class Linear(nn.Module):
         weight: Tensor,
         bias: Tensor | None,
         *,
-        norm: nn.LayerNorm | None = None,
+        norm: nn.Module | None = None,
         exact: bool = False,
     ) -> None:
         super().__init__()
-        self.weight = frozen(weight)  # [out, in]
-        self.bias = frozen(torch.zeros(len(weight)) if bias is None else bias)
+        self.outputs, self.inputs = weight.shape
+        self.weight = frozen(weight)
+        self.bias = None if bias is None else frozen(bias)
         self.norm = norm or nn.Identity()
         self.exact = exact
 
+    def matrix(self) -> Tensor:
+        return self.weight
+
     def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(self.norm(x), self.weight, self.bias)
+        return functional.linear(self.norm(x), self.matrix(), self.bias)
+
+
+class TiedVocabulary(Linear):
+    """One table [V, W] that scores tokens and embeds them."""
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return functional.embedding(tokens, self.matrix())
 
 
 class Conv3(nn.Module):
@@ -65,23 +82,9 @@ class Conv3(nn.Module):
         return projected
 
 
-class TiedVocabulary(nn.Module):
-    """One table [V, W] that embeds tokens and scores them."""
-
-    def __init__(self, table: Tensor) -> None:
-        super().__init__()
-        self.table = frozen(table)
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        return functional.embedding(tokens, self.table)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.table)
-
-
 def split_heads(x: Tensor, heads: int) -> Tensor:
     """[B, Q, H * D] to [B, H, Q, D]"""
-    return torch.unflatten(x, -1, (heads, -1)).transpose(1, 2)
+    return torch.unflatten(x, -1, (heads, x.shape[-1] // heads)).transpose(1, 2)
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
@@ -92,20 +95,22 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
-    """Every frame attends to every frame, and to some fixed keys and values [G, H * D]."""
+    """Every frame attends to some fixed keys and values [G, H * D], and to every frame."""
 
     def __init__(self, heads: int, keys: Tensor, values: Tensor) -> None:
         super().__init__()
         self.heads = heads
         self.fixed_keys, self.fixed_values = frozen(keys[None]), frozen(values[None])
 
-    def forward(self, qkv: Tensor, fixed_bias: Tensor) -> Tensor:
-        """qkv: [1, T, 3 * H * D]; fixed_bias: [G], added to the fixed keys' scores."""
+    def forward(self, qkv: Tensor, bias: Tensor) -> Tensor:
+        """qkv: [1, T, 3 * H * D]; bias: [1, 1, 1, G + T], added to the scores."""
+        query, keys, values = self.split(qkv)
+        return attend(query, split_heads(keys, self.heads), split_heads(values, self.heads), bias)
+
+    def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         query, keys, values = qkv.chunk(3, dim=-1)
-        keys = split_heads(torch.cat([self.fixed_keys, keys], dim=1), self.heads)
-        values = split_heads(torch.cat([self.fixed_values, values], dim=1), self.heads)
-        bias = functional.pad(fixed_bias, (0, qkv.shape[1]))
-        return attend(query, keys, values, bias[None, None, None])
+        keys = torch.cat([self.fixed_keys, keys], dim=1)
+        return query, keys, torch.cat([self.fixed_values, values], dim=1)
 
 
 class StatefulAttention(nn.Module):
@@ -119,14 +124,14 @@ class StatefulAttention(nn.Module):
 class CachedAttention(StatefulAttention):
     """Causal attention that first writes the new tokens into its cache."""
 
-    def forward(self, qkv: Tensor, positions: Tensor) -> Tensor:
-        """qkv: [B, Q, 3 * H * D]; positions: [B, Q], consecutive within a row."""
+    def forward(self, qkv: Tensor, slots: Tensor) -> Tensor:
+        """qkv: [B, Q, 3 * H * D]; slots: [B, Q], consecutive within a row."""
         query, *new = qkv.chunk(3, dim=-1)
         rows = torch.arange(len(qkv))[:, None]
         for state, part in zip((self.keys, self.values), new, strict=True):
-            state.value[rows, :, positions] = part.unflatten(-1, (self.heads, -1))
-        used = int(positions.max()) + 1
-        visible = torch.arange(used) <= positions[:, None, :, None]
+            state.value[rows, :, slots] = part.unflatten(-1, (self.heads, -1))
+        used = int(slots.max()) + 1
+        visible = torch.arange(used) <= slots[:, None, :, None]
         return attend(query, self.keys.value[:, :, :used], self.values.value[:, :, :used], visible)
 
 
@@ -147,13 +152,13 @@ class MemoryAttention(StatefulAttention):
         self.values.value = split_heads(values, self.heads)
 
     def forward(self, query: Tensor, bias: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """query: [B, Q, H * D]; bias: [B, T], which masks each row past its length.
+        """query: [B, Q, H * D]; bias: [B, 1, 1, T], which masks each row past its length.
 
         Returns the output and the attention weights [B, H, Q, T].
         """
-        keys, values = self.stored(bias.shape[1])
-        scores = split_heads(query, self.heads) @ keys.transpose(2, 3) * keys.shape[-1] ** -0.5
-        weights = (scores + bias[:, None, None]).softmax(dim=-1)
+        keys, values = self.stored(bias.shape[-1])
+        heads = split_heads(query * keys.shape[-1] ** -0.5, self.heads)
+        weights = (heads @ keys.transpose(2, 3) + bias).softmax(dim=-1)
         return (weights @ values).transpose(1, 2).flatten(2), weights
 
     def stored(self, frames: int) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import msgspec
 
@@ -30,11 +30,16 @@ def check_replaceable(destination: Path) -> None:
         own = {MANIFEST_FILE, *listing.files}
     except (FileNotFoundError, msgspec.DecodeError):
         own = set()
-    if others := sorted({path.name for path in destination.iterdir()} - own - {".DS_Store"}):
-        raise ExportError(
-            f"{destination} holds {others[0]}, which is not part of a bundle that can be read; "
-            "choose a new folder, or remove this one"
-        )
+    own |= {str(folder) for name in own for folder in PurePosixPath(name).parents}
+    # Lazily, since a folder that is not a bundle may be huge.
+    for path in destination.rglob("*"):
+        if (
+            name := path.relative_to(destination).as_posix()
+        ) not in own and path.name != ".DS_Store":
+            raise ExportError(
+                f"{destination} holds {name}, which is not part of a bundle that can be read; "
+                "choose a new folder, or remove this one"
+            )
 
 
 @contextmanager

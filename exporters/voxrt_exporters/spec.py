@@ -1,7 +1,7 @@
 """What a family hands to a target: graphs that know no format."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from voxrt.arrays import Floats
 from voxrt.backends import Backend
-from voxrt.manifest import EncoderDecoderSpeech, GraphInfo, StateInfo, TensorInfo
+from voxrt.bundle import Bundle
+from voxrt.manifest import BATCH_AXIS, EncoderDecoderSpeech, GraphInfo, StateInfo, TensorInfo
 from voxrt_exporters.layers import StateTensor
+from voxrt_exporters.rounding import Scheme
 
 
 @dataclass(frozen=True)
@@ -32,19 +34,30 @@ class Axis:
 class Input:
     example: Tensor
     axes: dict[int, Axis]
+    below: int | Axis | None = None
+    """For indices, what they must stay below."""
 
     @classmethod
-    def of(cls, dtype: torch.dtype, *shape: int | Axis) -> "Input":
+    def of(cls, dtype: torch.dtype, *shape: int | Axis, below: int | Axis | None = None) -> "Input":
         sizes = [n.example * n.multiple if isinstance(n, Axis) else n for n in shape]
         axes = {index: n for index, n in enumerate(shape) if isinstance(n, Axis)}
-        return cls(torch.zeros(sizes, dtype=dtype), axes)
+        return cls(torch.zeros(sizes, dtype=dtype), axes, below)
 
     @property
     def info(self) -> TensorInfo:
         shape = [
             str(self.axes[i]) if i in self.axes else n for i, n in enumerate(self.example.shape)
         ]
-        return TensorInfo("float32" if self.example.is_floating_point() else "int64", shape)
+        below = str(self.below) if isinstance(self.below, Axis) else self.below
+        return TensorInfo("float32" if self.example.is_floating_point() else "int64", shape, below)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """Where a target wrote a graph."""
+
+    file: str
+    delegates: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -55,17 +68,26 @@ class GraphSpec:
     outputs: dict[str, TensorInfo]
     uses: Sequence[StateTensor] = ()
     fills: Sequence[StateTensor] = ()
-    batch: Axis | None = None
-    """The axis of rows, if the graph takes several. Each row, and each token of a row, must then
-    come out the same whatever runs with it."""
 
-    def info(self, file: str) -> GraphInfo:
+    @property
+    def axes(self) -> dict[str, Axis]:
+        return {axis.name: axis for x in self.inputs.values() for axis in x.axes.values()}
+
+    @property
+    def batch(self) -> Axis | None:
+        """The axis of rows, if the graph takes several. Each row, and each token of a row, must
+        then come out the same whatever runs with it."""
+        return self.axes.get(BATCH_AXIS)
+
+    def info(self, lowered: Lowered) -> GraphInfo:
         return GraphInfo(
-            file,
+            lowered.file,
             {name: tensor.info for name, tensor in self.inputs.items()},
             self.outputs,
+            {name: axis.longest for name, axis in self.axes.items()},
             [state.name for state in self.uses],
             [state.name for state in self.fills],
+            lowered.delegates,
         )
 
 
@@ -94,14 +116,13 @@ class Family(Protocol):
         """What `probe` should give, from the source model's own code. Call it first, once."""
 
 
-class Target(Protocol):
-    """A module of voxrt_exporters.targets."""
+@dataclass(frozen=True)
+class Target:
+    """The TARGET of a module in voxrt_exporters.targets."""
 
-    PRECISIONS: tuple[str, ...]
-    """The first is the default."""
-
-    def quantize(self, graphs: Graphs, precision: str, calibrate: Callable[[], None]) -> None:
-        """Swap in layers that compute, in torch, what the lowered graphs will."""
-
-    def lower(self, graphs: Graphs, folder: Path) -> dict[str, str]:
-        """Write the graphs, and return each one's file. They no longer run in torch afterwards."""
+    schemes: dict[str, Scheme]
+    """By precision. The first is the default."""
+    lower: Callable[[Graphs, Path, Scheme], dict[str, Lowered]]
+    """Writes the graphs into a folder. They no longer run in torch afterwards."""
+    evaluator: Callable[[Bundle], Backend] | None = None
+    """Computes what the saved graphs would, on a machine that their engine does not exist for."""

@@ -3,7 +3,7 @@
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from voxrt.errors import BundleError
 from voxrt.manifest import MANIFEST_FILE, FileInfo, Manifest, parse_manifest
@@ -42,8 +42,11 @@ class Bundle:
             raise damaged(folder, f"{MANIFEST_FILE} is invalid ({error})") from error
 
     def path(self, name: str) -> Path:
-        """The path of a file that the manifest lists."""
-        if name not in self.manifest.files or Path(name).name != name or name in ("", ".."):
+        """The path of a file that the manifest lists, or of a folder of them."""
+        listed = any(f"{file}/".startswith(f"{name}/") for file in self.manifest.files)
+        # Windows takes the most spellings for a way out of the folder.
+        spelled = PureWindowsPath(name)
+        if not listed or spelled.anchor or ".." in spelled.parts or "\0" in name:
             raise damaged(self.folder, f"{name!r} is not one of its files")
         return self.folder / name
 

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import errno
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from voxrt.results import Transcript
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def one_line(error: BaseException) -> str:
+    """A library's message, to quote in one of ours."""
+    return " ".join(str(error).split()) or type(error).__name__
 
 
 class VoxrtError(Exception):
@@ -22,6 +30,10 @@ class BundleError(VoxrtError, ValueError):
 
 class BackendError(VoxrtError, RuntimeError):
     """An engine or execution provider that is unavailable, or that failed to run a graph."""
+
+
+class PlatformError(BackendError):
+    """A bundle whose engine does not exist for this operating system or processor."""
 
 
 class AudioError(VoxrtError, ValueError):

@@ -3,10 +3,11 @@
 import os
 import zipfile
 
-from voxrt.backends import Backend, EngineOptions
+from voxrt.backends import EngineOptions
+from voxrt.backends.engines import open_backend
 from voxrt.bundle import Bundle, damaged
 from voxrt.catalog import DEFAULT_MODEL, locate_bundle
-from voxrt.errors import BackendError, OptionError, VoxrtError
+from voxrt.errors import OptionError, VoxrtError
 from voxrt.pipelines.speech import SpeechModel
 
 MAX_THREADS = 256
@@ -23,7 +24,8 @@ def load(
     """Load a bundle folder, or a model in the cache by its name. Never downloads.
 
     threads: for inference. The default is the CPUs this process may use, at most 8.
-    provider: an ONNX Runtime execution provider, such as "cuda". The default is the CPU.
+    provider: where the bundle's engine runs it: an ONNX Runtime execution provider such as
+        "cuda", or Core ML's compute units. Each target has a default.
     time_ops: have the engine time each operator, for `model.backend.op_times()`.
     """
     if threads is None:
@@ -47,14 +49,6 @@ def load(
         raise
     except (KeyError, IndexError, ValueError, zipfile.BadZipFile) as error:
         raise damaged(bundle.folder, f"its manifest does not fit its files ({error})") from error
-
-
-def open_backend(bundle: Bundle, options: EngineOptions) -> Backend:
-    if bundle.manifest.target == "onnx":
-        from voxrt.backends.onnx import OnnxBackend
-
-        return OnnxBackend(bundle, options)
-    raise BackendError(f"this voxrt cannot run {bundle.manifest.target!r} bundles; upgrade it")
 
 
 def default_threads() -> int:

@@ -13,11 +13,13 @@ from voxrt.errors import BundleError
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
+BATCH_AXIS = "B"
 
 Positive: TypeAlias = Annotated[int, Meta(gt=0)]
 TokenId: TypeAlias = Annotated[int, Meta(ge=0)]
 StateKind: TypeAlias = Literal["cache", "memory"]
 """A cache grows by a slot for each token. A memory is filled once, from the encoder's output."""
+ParityStatus: TypeAlias = Literal["ran", "evaluated", "not run"]
 
 
 class FileInfo(Struct, frozen=True):
@@ -28,14 +30,16 @@ class FileInfo(Struct, frozen=True):
 class TensorInfo(Struct, frozen=True):
     dtype: Literal["float32", "int8", "int32", "int64"]
     shape: list[Positive | str]
-    """A string names an axis whose length may vary."""
+    """A string names an axis whose length may vary, as "T", or a multiple of one, as "2*T"."""
+    below: Positive | str | None = None
+    """For an input of indices: each is at least 0, and below this."""
 
 
 class StateInfo(Struct, frozen=True):
     """A tensor that lives between runs, as [B, H, C, D]."""
 
     kind: StateKind
-    dtype: Literal["float32", "int8"]
+    dtype: Literal["float32", "float16", "int8"]
     heads: Positive
     capacity: Positive
     head_size: Positive
@@ -45,10 +49,14 @@ class GraphInfo(Struct, frozen=True):
     file: str
     inputs: dict[str, TensorInfo]
     outputs: dict[str, TensorInfo]
+    axes: dict[str, Positive] = {}
+    """The greatest length of each named axis. One named BATCH_AXIS counts rows of state."""
     uses: list[str] = []
     """State that the graph reads and updates in place."""
     fills: list[str] = []
     """State that the graph writes afresh, from slot 0."""
+    delegates: dict[str, int] = {}
+    """For a target that shares a graph out: how many operators each delegate took."""
 
 
 class FrontEndInfo(Struct, frozen=True):
@@ -133,7 +141,7 @@ class Comparison(Struct, frozen=True):
 
 
 class Parity(Struct, frozen=True):
-    status: Literal["ran", "evaluated", "not run"]
+    status: ParityStatus
     method: str
     lowering: Comparison | None = None
     loss: Comparison | None = None

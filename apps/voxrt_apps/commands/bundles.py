@@ -5,7 +5,7 @@ import argparse
 from voxrt import BundleError
 from voxrt.bundle import Bundle
 from voxrt.catalog import CHECKPOINTS, DEFAULT_MODEL, cache_folder, cached_bundles, locate_bundle
-from voxrt.manifest import Parity, TensorInfo
+from voxrt.manifest import GraphInfo, Parity, TensorInfo
 from voxrt_apps.commands import AddCommand
 from voxrt_apps.terminal import DONE, megabytes, note, print_table
 
@@ -28,7 +28,12 @@ def describe_parity(parity: Parity) -> list[str]:
         for c in (parity.lowering, parity.loss)
         if c
     ]
-    return [parity.status, *results]
+    return [f"{parity.status}: {parity.method}", *results]
+
+
+def describe_delegates(graph: GraphInfo) -> str:
+    total = sum(graph.delegates.values())
+    return ", ".join(f"{name} {n} ({n / total:.0%})" for name, n in graph.delegates.items())
 
 
 def inspect(arguments: argparse.Namespace) -> int:
@@ -47,7 +52,7 @@ def inspect(arguments: argparse.Namespace) -> int:
         ("size", f"{megabytes(bundle.size)} in {len(manifest.files)} files, all checksums right"),
         ("tasks", ", ".join(tokens.tasks)),
         ("languages", " ".join(tokens.languages)),
-        ("parity", f"{status}: {manifest.parity.method}"),
+        ("parity", status),
         *(("", result) for result in results),
     ]
     for name, graph in manifest.graphs.items():
@@ -58,6 +63,8 @@ def inspect(arguments: argparse.Namespace) -> int:
             (name, f"in:  {_tensors(graph.inputs)}"),
             ("", f"out: {_tensors(graph.outputs)}{state}"),
         ]
+        if graph.delegates:
+            rows.append(("", f"operators: {describe_delegates(graph)}"))
     print_table(rows)
     return DONE
 

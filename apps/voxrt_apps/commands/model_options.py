@@ -25,7 +25,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("-m", "--model", default=DEFAULT_MODEL, help="a name or a bundle folder (%(default)s)")
     add("--threads", type=int, metavar="N", help="for inference (the CPUs available, at most 8)")
-    add("--provider", metavar="NAME", help="an ONNX Runtime execution provider (cpu)")
+    add("--provider", metavar="NAME", help="where the engine runs it, such as cuda or ane")
 
     add = parser.add_argument_group("recognition").add_argument
     add("-l", "--language", metavar="CODE", help="or several to choose from, as en,de (detected)")

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from voxrt.manifest import StateInfo, TensorInfo
+from voxrt.manifest import BATCH_AXIS, StateInfo, TensorInfo
+from voxrt.pipelines.options import MAX_BEAM_SIZE
 from voxrt_exporters.families.whisper_padding import Padding
 from voxrt_exporters.layers import (
     Attention,
@@ -21,7 +22,6 @@ from voxrt_exporters.layers import (
 from voxrt_exporters.spec import Axis, Graphs, GraphSpec, Input
 
 MEL_FRAMES_PER_FRAME = 2
-MAX_ROWS = 64
 
 
 def _linear(*parts: Any, norm: nn.LayerNorm | None = None) -> Linear:
@@ -87,8 +87,9 @@ class Encoder(nn.Module):
     def forward(self, features: Tensor, padding_bias: Tensor) -> tuple[Tensor]:
         x = self.stem(features)
         x = x + self.positions[: x.shape[1]]
+        bias = torch.cat([padding_bias, torch.zeros_like(x[0, :, 0])])[None, None, None]
         for block in self.blocks:
-            x = block(x, padding_bias)
+            x = block(x, bias)
         return (self.norm(x),)
 
 
@@ -109,10 +110,9 @@ class Decoder(nn.Module):
         self, source: Any, blocks: list[DecoderBlock], alignment_heads: list[tuple[int, int]]
     ) -> None:
         super().__init__()
-        self.vocabulary = TiedVocabulary(source.embed_tokens.weight)
+        self.vocabulary = TiedVocabulary(source.embed_tokens.weight, None, norm=source.layer_norm)
         self.positions = frozen(source.embed_positions.weight)
         self.blocks = nn.ModuleList(blocks)
-        self.norm = source.layer_norm
         self.alignment_heads = alignment_heads
 
     def forward(
@@ -124,12 +124,12 @@ class Decoder(nn.Module):
         memory_lengths: Tensor,
     ) -> tuple[Tensor, Tensor]:
         x = self.vocabulary.embed(tokens) + nn.functional.embedding(positions, self.positions)
-        aligning = []
+        bias, aligning = memory_bias[:, None, None], []
         for index, block in enumerate(self.blocks):
-            x, weights = block(x, positions, memory_bias, memory_lengths)
+            x, weights = block(x, positions, bias, memory_lengths)
             if heads := [head for layer, head in self.alignment_heads if layer == index]:
                 aligning.append(weights.index_select(1, torch.tensor(heads)))
-        return self.vocabulary(self.norm(x.index_select(1, wanted))), torch.cat(aligning, dim=1)
+        return self.vocabulary(x.index_select(1, wanted)), torch.cat(aligning, dim=1)
 
 
 def build_graphs(model: Any, padding: Padding, alignment_heads: list[tuple[int, int]]) -> Graphs:
@@ -145,7 +145,7 @@ def build_graphs(model: Any, padding: Padding, alignment_heads: list[tuple[int, 
     stateful = [layer for layer in decoder.modules() if isinstance(layer, StatefulAttention)]
     state = [tensor for layer in stateful for tensor in (layer.keys, layer.values)]
 
-    b, q = Axis("B", 2, MAX_ROWS), Axis("Q", 3, cache.capacity)
+    b, q = Axis(BATCH_AXIS, 2, MAX_BEAM_SIZE), Axis("Q", 3, cache.capacity)
     t, n = Axis("T", 5, memory.capacity), Axis("wanted", 4, cache.capacity + 1)
     mel_frames = replace(t, multiple=MEL_FRAMES_PER_FRAME)
     return {
@@ -166,17 +166,16 @@ def build_graphs(model: Any, padding: Padding, alignment_heads: list[tuple[int, 
         "decoder": GraphSpec(
             decoder,
             {
-                "tokens": Input.of(torch.int64, b, q),
-                "positions": Input.of(torch.int64, b, q),
-                "wanted": Input.of(torch.int64, n),
+                "tokens": Input.of(torch.int64, b, q, below=config.vocab_size),
+                "positions": Input.of(torch.int64, b, q, below=cache.capacity),
+                "wanted": Input.of(torch.int64, n, below=q),
                 "memory_bias": Input.of(torch.float32, b, t),
-                "memory_lengths": Input.of(torch.int64, b),
+                "memory_lengths": Input.of(torch.int64, b, below=memory.capacity + 1),
             },
             {
                 "logits": TensorInfo("float32", ["B", "wanted", config.vocab_size]),
                 "attention": TensorInfo("float32", ["B", len(alignment_heads), "Q", "T"]),
             },
             uses=state,
-            batch=b,
         ),
     }

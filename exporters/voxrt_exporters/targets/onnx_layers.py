@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional
 from torch.onnx import ops
 
-from voxrt.errors import ExportError
-from voxrt_exporters import int8, layers
+from voxrt_exporters import layers, quantized
 from voxrt_exporters.layers import frozen
+from voxrt_exporters.rounding import BLOCK, restore
+from voxrt_exporters.targets.tracing import Forms
 
 _SOFTMAX_OUTPUT = 2  # GroupQueryAttention's qk_output
 
@@ -63,22 +65,19 @@ def _like(*tensors: Tensor) -> list[tuple[torch.dtype, Sequence[int]]]:
 
 
 class Attention(layers.Attention):
-    def forward(self, qkv: Tensor, fixed_bias: Tensor) -> Tensor:
-        query, keys, values = qkv.chunk(3, dim=-1)
-        bias = nn.functional.pad(fixed_bias, (0, qkv.shape[1])).expand(1, 1, qkv.shape[1], -1)
-        keys = torch.cat([self.fixed_keys, keys], dim=1)
-        values = torch.cat([self.fixed_values, values], dim=1)
+    def forward(self, qkv: Tensor, bias: Tensor) -> Tensor:
+        query, keys, values = self.split(qkv)
         heads = {"q_num_heads": self.heads, "kv_num_heads": self.heads}
-        inputs = [query, keys, values, bias]
+        inputs = [query, keys, values, bias.expand(-1, -1, qkv.shape[1], -1)]
         return ops.symbolic("Attention", inputs, {**heads}, dtype=qkv.dtype, shape=query.shape)
 
 
 class CachedAttention(layers.CachedAttention):
-    def forward(self, qkv: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, qkv: Tensor, slots: Tensor) -> Tensor:
         state = self.keys.value, self.values.value
         outputs = [(qkv.dtype, (*qkv.shape[:2], qkv.shape[2] // 3)), *_like(*state)]
         mixed, self.keys.value, self.values.value = _attention(
-            self.heads, qkv, positions[:, -1] + 1, outputs, state=state
+            self.heads, qkv, slots[:, -1] + 1, outputs, state=state
         )
         return mixed
 
@@ -90,7 +89,7 @@ class MemoryAttention(layers.MemoryAttention):
     def forward(self, query: Tensor, bias: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         rows, tokens, width = query.shape
         state = self.keys.value, self.values.value
-        weights_shape = (rows, self.heads, tokens, bias.shape[1])
+        weights_shape = (rows, self.heads, tokens, bias.shape[3])
         mixed, self.keys.value, self.values.value, weights = _attention(
             self.heads,
             query,
@@ -98,7 +97,7 @@ class MemoryAttention(layers.MemoryAttention):
             [*_like(query, *state), (query.dtype, weights_shape)],
             new=query.new_zeros(rows, 0, width),
             state=state,
-            bias=bias[:, None, None].expand(rows, 1, tokens, -1),
+            bias=bias.expand(rows, 1, tokens, -1),
             steps=self.steps(),
             causal=0,
             qk_output=_SOFTMAX_OUTPUT,
@@ -106,7 +105,7 @@ class MemoryAttention(layers.MemoryAttention):
         return mixed, weights
 
 
-class Int8MemoryAttention(MemoryAttention, int8.Int8MemoryAttention):
+class Int8MemoryAttention(MemoryAttention, quantized.Int8MemoryAttention):
     def steps(self) -> Sequence[Tensor]:
         return self.key_step, self.value_step
 
@@ -115,13 +114,40 @@ class Int8MemoryAttention(MemoryAttention, int8.Int8MemoryAttention):
         return ops.symbolic("QuantizeLinear", inputs, dtype=torch.int8, shape=projected.shape)
 
 
-class Int8Linear(int8.Int8Linear):
+def _blocks(levels: Tensor, bits: int, block: int) -> Tensor:
+    """MatMulNBits' layout: unsigned, and two 4-bit levels to a byte, the first in the low half."""
+    unsigned = (levels.view(torch.uint8) + 2 ** (bits - 1)).unflatten(1, (-1, block))
+    return unsigned if bits == 8 else unsigned[..., 0::2] | unsigned[..., 1::2] << 4
+
+
+def _by_blocks(x: Tensor, blocks: Tensor, scale: Tensor, bias: Tensor | None, block: int) -> Tensor:
+    return _fused(
+        "MatMulNBits",
+        [x, blocks, scale] if bias is None else [x, blocks, scale, None, None, bias],
+        (*x.shape[:-1], len(blocks)),
+        K=x.shape[-1],
+        N=len(blocks),
+        bits=8 * blocks.shape[2] // block,
+        block_size=block,
+        accuracy_level=4,  # int8 activations
+    )
+
+
+class QuantizedLinear(quantized.QuantizedLinear):
+    def pack(self) -> None:
+        if self.scheme.blocks:
+            self.levels = frozen(_blocks(self.levels, self.scheme.bits or 8, BLOCK))
+        else:
+            self.levels, self.scale = frozen(self.levels.T.contiguous()), frozen(self.scale[:, 0])
+
     def forward(self, x: Tensor) -> Tensor:
         x = self.prepare(x)
-        shape = (*x.shape[:-1], len(self.scale))
-        if not self.per_row:
+        shape = (*x.shape[:-1], self.outputs)
+        if self.scheme.blocks:
+            return _by_blocks(x, self.levels, self.scale, self.bias, BLOCK)
+        if self.scheme.activations == "tensor":
             return _fused(
-                "DynamicQuantizeMatMul", [x, self.weight, self.scale, None, self.bias], shape
+                "DynamicQuantizeMatMul", [x, self.levels, self.scale, None, self.bias], shape
             )
         peak = x.abs().amax(-1, keepdim=True)
         step, zero = torch.tensor(1 / 127), torch.tensor(128, dtype=torch.uint8)
@@ -130,49 +156,37 @@ class Int8Linear(int8.Int8Linear):
             "QuantizeLinear", [x / peak, step, zero], dtype=zero.dtype, shape=x.shape
         )
         product = _fused(
-            "MatMulIntegerToFloat", [levels, self.weight, step, self.scale, zero], shape
+            "MatMulIntegerToFloat", [levels, self.levels, step, self.scale, zero], shape
         )
-        return product * peak + self.bias
+        return product * peak if self.bias is None else product * peak + self.bias
 
 
-class Int8Vocabulary(int8.Int8Vocabulary):
+class QuantizedVocabulary(QuantizedLinear, quantized.QuantizedVocabulary):
+    def rows(self, tokens: Tensor) -> Tensor:
+        """From the same packed table as the scores, so that it is stored once."""
+        flat = tokens.flatten()
+        if self.scheme.blocks:
+            levels = self.levels.index_select(0, flat).flatten(1).float() - 128
+            rows = restore(levels, functional.embedding(flat, self.scale))
+        else:
+            rows = (self.levels.index_select(1, flat).float() * self.scale.index_select(0, flat)).T
+        return rows.reshape(*tokens.shape, self.inputs)
+
+
+class RescoredVocabulary(quantized.RescoredVocabulary):
     def pack(self) -> None:
-        """Two 4-bit levels to a byte, the first in the low half."""
-        levels = (self.coarse + 8).to(torch.uint8)
-        self.coarse = frozen(levels[..., 0::2] | levels[..., 1::2] << 4)
+        self.coarse = frozen(_blocks(self.coarse, 4, quantized.COARSE_BLOCK))
 
     def coarse_logits(self, x: Tensor) -> Tensor:
-        return _fused(
-            "MatMulNBits",
-            [x, self.coarse, self.coarse_scale],
-            (*x.shape[:-1], len(self.rows)),
-            K=self.rows.shape[1],
-            N=len(self.rows),
-            bits=4,
-            block_size=int8.VOCABULARY_BLOCK,
-            accuracy_level=4,  # int8 activations
-        )
+        return _by_blocks(x, self.coarse, self.coarse_scale, None, quantized.COARSE_BLOCK)
 
 
-_FORMS: dict[type[nn.Module], type[nn.Module]] = {
+FORMS: Forms = {
     layers.Attention: Attention,
     layers.CachedAttention: CachedAttention,
     layers.MemoryAttention: MemoryAttention,
-    int8.Int8MemoryAttention: Int8MemoryAttention,
-    int8.Int8Linear: Int8Linear,
-    int8.Int8Vocabulary: Int8Vocabulary,
+    quantized.Int8MemoryAttention: Int8MemoryAttention,
+    quantized.QuantizedLinear: QuantizedLinear,
+    quantized.QuantizedVocabulary: QuantizedVocabulary,
+    quantized.RescoredVocabulary: RescoredVocabulary,
 }
-
-
-def use_onnx_forms(module: nn.Module) -> None:
-    """Each form is a subclass with the same weights, so a layer just changes its class."""
-    for layer in module.modules():
-        if isinstance(layer, layers.StatefulAttention) and layer.keys.info.head_size % 8:
-            raise ExportError(
-                f"attention heads of size {layer.keys.info.head_size} cannot be exported: "
-                "ONNX Runtime needs a multiple of 8"
-            )
-        if form := _FORMS.get(type(layer)):
-            layer.__class__ = form
-            if isinstance(layer, Int8Vocabulary):
-                layer.pack()

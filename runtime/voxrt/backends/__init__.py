@@ -1,18 +1,22 @@
 """Backends run a bundle's graphs on NumPy arrays. They know no task."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from voxrt.arrays import Tensors
+from voxrt.errors import BackendError, one_line
 from voxrt.manifest import StateKind
+
+Choice = TypeVar("Choice")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     threads: int
     provider: str | None = None
-    """The device or delegate, in the engine's own terms. None is the CPU."""
+    """The device or delegate, in the engine's own terms. None is the engine's default."""
     time_ops: bool = False
     """Collect the engine's per-operator times, which slows it down."""
 
@@ -49,3 +53,22 @@ class Backend(Protocol):
 
     def op_times(self) -> list[OpTime]:
         """End the collection that `EngineOptions.time_ops` began, and return it."""
+
+
+@contextmanager
+def reporting(failure: str) -> Iterator[None]:
+    """Engines' exceptions share no base class. failure: what could not be done."""
+    try:
+        yield
+    except (BackendError, MemoryError):
+        raise
+    except Exception as error:
+        raise BackendError(f"{failure}: {one_line(error)}") from error
+
+
+def choose_provider(engine: str, wanted: str | None, choices: Mapping[str, Choice]) -> Choice:
+    """The first choice is the default."""
+    name = next(iter(choices)) if wanted is None else wanted.lower()
+    if name not in choices:
+        raise BackendError(f"{engine} has no {wanted!r} provider here, only {', '.join(choices)}")
+    return choices[name]

@@ -4,12 +4,11 @@ import json
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
 
 from voxrt.arrays import Tensors
-from voxrt.backends import EngineOptions, OpTime
+from voxrt.backends import EngineOptions, OpTime, choose_provider, reporting
 from voxrt.backends.host_state import HostState
 from voxrt.bundle import Bundle
 from voxrt.errors import BackendError
@@ -71,13 +70,8 @@ class OnnxGraph:
         with self.reporting("run"):
             return dict(zip(self._outputs, self.session.run(self._outputs, inputs), strict=True))
 
-    @contextmanager
-    def reporting(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # the engine's exceptions share no other base
-            cause = " ".join(str(error).split())
-            raise BackendError(f"ONNX Runtime could not {action} {self._name}: {cause}") from error
+    def reporting(self, action: str) -> AbstractContextManager[None]:
+        return reporting(f"ONNX Runtime could not {action} {self._name}")
 
     def op_times(self, graph: str) -> list[OpTime]:
         durations_us: defaultdict[str, list[int]] = defaultdict(list)
@@ -154,9 +148,7 @@ def _find_provider(wanted: str | None) -> str:
     # The Azure provider calls remote endpoints and runs nothing here.
     available = {short(name): name for name in ort.get_available_providers()}
     available.pop("azure", None)
-    if provider := available.get(short(wanted or _CPU)):
-        return str(provider)
-    raise BackendError(
-        f"this ONNX Runtime has no {wanted!r} provider, only {', '.join(available)}; "
-        "install a build that has it, such as onnxruntime-gpu for CUDA"
+    on_cpu_first = {"cpu": _CPU, **available}
+    return str(
+        choose_provider("this build of ONNX Runtime", wanted and short(wanted), on_cpu_first)
     )

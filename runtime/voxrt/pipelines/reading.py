@@ -10,6 +10,7 @@ from voxrt.audio.windows import Window
 from voxrt.decoding.alignment import token_starts
 from voxrt.decoding.rules import repeated_tail
 from voxrt.decoding.search import Hypothesis, Search
+from voxrt.pipelines.options import Task
 from voxrt.pipelines.recognizer import Recognizer
 from voxrt.results import Word
 from voxrt.text.words import is_punctuation, spaced, split_words
@@ -40,10 +41,10 @@ class Reading:
         """Whether the model finished by itself, and was not stopped."""
         return self.search.best.ending == "end"
 
-    @property
-    def skipped(self) -> bool:
+    def skipped(self, task: Task) -> bool:
         """Whether there is speech that it has no words for."""
-        return self.unread_s > MAX_UNREAD_S
+        # A translation follows its own word order, so its alignment proves nothing.
+        return task == "transcribe" and self.unread_s > MAX_UNREAD_S
 
     @property
     def merit(self) -> tuple[bool, float]:

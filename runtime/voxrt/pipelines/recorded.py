@@ -106,8 +106,7 @@ class RecordedTranscriber:
         reading = read(self._recognizer, search, job.window)
         job.readings.append(reading)
         ended = reading.ended
-        # A translation follows its own word order, so its alignment proves nothing.
-        if ended and (not reading.skipped or self._options.task == "translate"):
+        if ended and not reading.skipped(self._options.task):
             self._finish(job, reading)
         elif job.window.speech_s >= MIN_SPLIT_S and job.splits < MAX_SPLITS:
             halves = [_Job(half, job.splits + 1) for half in job.window.halves()]

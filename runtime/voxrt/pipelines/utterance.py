@@ -108,7 +108,8 @@ class Utterance:
     @property
     def stalled(self) -> bool:
         """Whether the committed text has led the model astray, as a wrong word can."""
-        return bool(self._prefix.tokens and self._reading and self._skipped(self._reading))
+        reading = self._reading
+        return bool(self._prefix.tokens and reading and reading.skipped(self._options.task))
 
     def abandon(self) -> Update:
         """Drop the guess, and stop forcing the committed text on the model."""
@@ -117,10 +118,6 @@ class Utterance:
             self._prior = self._evidence.faded()
         self._reset()
         return Update("", "", words)
-
-    def _skipped(self, reading: Reading) -> bool:
-        # A translation follows its own word order, so its alignment proves nothing.
-        return reading.skipped and self._options.task == "transcribe"
 
     def close_as_read(self) -> Update:
         """Commit the rest of the last pass."""
@@ -184,7 +181,8 @@ class Utterance:
         reading = read(recognizer, decode_one(self._cursor, search), window, self._prefix)
         heard_to_s = reading.words[-1].end if reading.words else window.start_s
         tail_s = window.part(window.count(heard_to_s - window.start_s)).speech_s
-        self.read_well = reading.ended and not self._skipped(reading) and tail_s < UNREAD_TAIL_S
+        skipped = reading.skipped(self._options.task) or tail_s >= UNREAD_TAIL_S
+        self.read_well = reading.ended and not skipped
         if not self._prefix.tokens and (
             recognizer.heard_no_speech(search, window) or not is_spoken(join_text(reading.words))
         ):

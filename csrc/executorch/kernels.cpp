@@ -1,0 +1,317 @@
+#include "kernels.h"
+
+#include <executorch/runtime/core/event_tracer_hooks.h>
+#include <executorch/runtime/kernel/kernel_includes.h>
+#include <executorch/runtime/kernel/operator_registry.h>
+
+#include <cmath>
+#include <memory>
+#include <stdexcept>
+
+#include "../attention.h"
+
+// The wheel exports its thread pool, but ships no header for it.
+struct pthreadpool;
+extern "C" void pthreadpool_parallelize_1d(pthreadpool*, void (*)(void*, std::size_t), void*,
+                                           std::size_t, std::uint32_t);
+extern "C" std::size_t pthreadpool_set_threads_count(pthreadpool*, std::size_t);
+namespace executorch::extension::threadpool {
+pthreadpool* get_pthreadpool();
+}
+
+namespace voxrt {
+
+thread_local std::size_t bound_rows = 0;
+
+void use_threads(std::size_t count) {
+  static std::size_t current = 0;
+  if (count != current)
+    pthreadpool_set_threads_count(executorch::extension::threadpool::get_pthreadpool(), count);
+  current = count;
+}
+
+namespace {
+
+namespace et = executorch::runtime;
+using executorch::aten::ScalarType;
+using executorch::aten::Tensor;
+using Arguments = et::Span<et::EValue*>;
+using Shape = std::initializer_list<executorch::aten::SizesType>;
+
+void require(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(what);
+}
+
+template <class Task>
+void in_parallel(std::size_t count, Task task) {
+  pthreadpool_parallelize_1d(
+      executorch::extension::threadpool::get_pthreadpool(),
+      [](void* context, std::size_t index) { (*static_cast<Task*>(context))(int(index)); }, &task,
+      count, 0);
+}
+
+// An optional float argument, which must hold `count` values.
+const float* floats(const et::EValue* value, ssize_t count) {
+  if (value->isNone()) return nullptr;
+  const Tensor& tensor = value->toTensor();
+  require(tensor.scalar_type() == ScalarType::Float && tensor.numel() == count, "wrong shape");
+  return tensor.const_data_ptr<float>();
+}
+
+float* output(et::EValue* value, Shape shape) {
+  Tensor& tensor = value->toTensor();
+  require(et::resize_tensor(tensor, {shape.begin(), shape.size()}) == et::Error::Ok, "too long");
+  return tensor.mutable_data_ptr<float>();
+}
+
+// Keys and values, each [rows, heads, capacity, size].
+struct Cache {
+  char* data[2];
+  int heads, capacity, size;
+  const float* steps = nullptr;  // [2, heads, size] if they are int8
+
+  static Cache bound(et::EValue* keys, et::EValue* values, int rows, const et::EValue* steps) {
+    const Tensor &k = keys->toTensor(), &v = values->toTensor();
+    require(std::size_t(rows) <= bound_rows && k.const_data_ptr() && v.const_data_ptr(),
+            "state is not bound for every row");
+    require(k.scalar_type() == (steps->isNone() ? ScalarType::Float : ScalarType::Char),
+            "state of the wrong type");
+    return {{static_cast<char*>(k.mutable_data_ptr()), static_cast<char*>(v.mutable_data_ptr())},
+            int(k.size(1)), int(k.size(2)), int(k.size(3)), floats(steps, 2 * k.size(1) * k.size(3))};
+  }
+
+  Slots slots(int part, int row, int head, int slot = 0) const {
+    const std::size_t index = ((std::size_t(row) * heads + head) * capacity + slot) * size;
+    return {data[part] + index * (steps ? 1 : sizeof(float)),
+            steps ? steps + (part * heads + head) * size : nullptr};
+  }
+
+  float* slot(int part, int row, int head, int slot) const {
+    return static_cast<float*>(const_cast<void*>(slots(part, row, head, slot).data));
+  }
+};
+
+// Queries [rows, tokens, stride], whose first heads * size channels attend to a cache.
+struct Queries {
+  const float* data;
+  int rows, tokens, stride, heads;
+
+  const float* at(int row, int token) const {
+    return data + (std::size_t(row) * tokens + token) * stride;
+  }
+};
+
+// Added to the scores: [rows or 1, heads or 1, tokens or 1, slots].
+struct Bias {
+  const float* data = nullptr;
+  std::size_t strides[3] = {};
+
+  Bias(const et::EValue* value, const Queries& queries, int slots) {
+    if (value->isNone()) return;
+    const Tensor& tensor = value->toTensor();
+    require(tensor.dim() == 4 && tensor.size(3) >= slots, "the bias is too short");
+    const int sizes[] = {queries.rows, queries.heads, queries.tokens};
+    for (int axis = 0; axis < 3; ++axis) {
+      require(tensor.size(axis) == 1 || tensor.size(axis) == sizes[axis], "wrong bias shape");
+      strides[axis] = tensor.size(axis) == 1 ? 0 : tensor.strides()[axis];
+    }
+    data = floats(value, tensor.numel());
+  }
+
+  const float* at(int row, int head, int token) const {
+    return data ? data + row * strides[0] + head * strides[1] + token * strides[2] : nullptr;
+  }
+};
+
+// out: [rows, tokens, heads * size]; weights: [rows, heads, tokens, weights_slots], or null.
+template <class Visible>
+void attend(const Queries& queries, const Cache& cache, const Bias& bias, Visible visible,
+            float* out, float* weights = nullptr, int weights_slots = 0) {
+  static const AttentionKernel kernel = best_attention_kernel();
+  require(cache.size % HEAD_MULTIPLE == 0 && queries.heads % cache.heads == 0, "wrong head size");
+  const int group = queries.heads / cache.heads, lanes = queries.tokens * group;
+  const int tiles = (lanes + kernel.lanes - 1) / kernel.lanes;
+  in_parallel(std::size_t(queries.rows) * cache.heads * tiles, [&](int index) {
+    const int row = index / tiles / cache.heads, shared = index / tiles % cache.heads;
+    Tile tile{cache.slots(0, row, shared), cache.slots(1, row, shared), cache.size,
+              1 / std::sqrt(float(cache.size))};
+    for (int l = index % tiles * kernel.lanes; l < lanes && tile.count < kernel.lanes; ++l) {
+      const int token = l / group, head = shared * group + l % group;
+      const std::size_t place = (std::size_t(row) * queries.tokens + token) * queries.heads + head;
+      const std::size_t line = (std::size_t(row) * queries.heads + head) * queries.tokens + token;
+      tile.lanes[tile.count++] = {queries.at(row, token) + head * cache.size,
+                                  out + place * cache.size, visible(row, token),
+                                  bias.at(row, head, token),
+                                  weights ? weights + line * weights_slots : nullptr};
+    }
+    thread_local std::vector<float> scratch;
+    kernel.run(tile, scratch);
+  });
+}
+
+// Rotary positions: turn each pair of channels (d, d + size / 2). turn: the cosines, then the sines.
+void rotate(const float* from, const float* turn, int size, float* to) {
+  const int half = size / 2;
+  for (int d = 0; d < half; ++d) {
+    const float a = from[d], b = from[d + half];
+    to[d] = a * turn[d] - b * turn[d + half];
+    to[d + half] = b * turn[d] + a * turn[d + half];
+  }
+}
+
+// Write the keys and values of qkv into the cache from slot first(row), and return its queries.
+// Rotated queries are kept in `out`, where each is read before its own result replaces it.
+template <class First>
+Queries append(const Queries& qkv, const float* rotation, const Cache& cache, First first,
+               float* out) {
+  const int size = cache.size, width = qkv.heads * size;
+  const auto one = [&](int index) {
+    const int row = index / qkv.tokens, token = index % qkv.tokens;
+    const float* from = qkv.at(row, token);
+    const float* turn = rotation ? rotation + std::size_t(index) * size : nullptr;
+    if (turn)
+      for (int d = 0; d < width; d += size)
+        rotate(from + d, turn, size, out + std::size_t(index) * width + d);
+    from += width;
+    for (int part = 0; part < 2; ++part)
+      for (int head = 0; head < cache.heads; ++head, from += size) {
+        float* to = cache.slot(part, row, head, first(row) + token);
+        if (turn && part == 0) rotate(from, turn, size, to);
+        else std::copy_n(from, size, to);
+      }
+  };
+  const int count = qkv.rows * qkv.tokens, batch = 32;
+  in_parallel((count + batch - 1) / batch, [&](int part) {
+    for (int index = part * batch; index < std::min(count, (part + 1) * batch); ++index) one(index);
+  });
+  return rotation ? Queries{out, qkv.rows, qkv.tokens, width, qkv.heads} : qkv;
+}
+
+Queries queries_of(const et::EValue* value, int heads) {
+  const Tensor& x = value->toTensor();
+  require(x.dim() == 3 && x.numel() > 0 && heads > 0, "wrong shape");
+  return {floats(value, x.numel()), int(x.size(0)), int(x.size(1)), int(x.size(2)), heads};
+}
+
+// qkv, heads, causal, fixed_keys?, fixed_values?, rotation?, bias? -> out
+void attention(Arguments a) {
+  const Queries qkv = queries_of(a[0], int(a[1]->toInt()));
+  const bool causal = a[2]->toBool();
+  const int width = qkv.stride / 3, size = width / qkv.heads;
+  const int fixed = a[3]->isNone() ? 0 : int(a[3]->toTensor().numel() / width);
+  const int slots = fixed + qkv.tokens;
+  // Each head's keys lie far apart in qkv, and are read many times, so they are gathered first.
+  const std::size_t count = std::size_t(qkv.rows) * slots * width;
+  const std::unique_ptr<float[]> gathered(new float[2 * count]);
+  const Cache cache{{reinterpret_cast<char*>(&gathered[0]), reinterpret_cast<char*>(&gathered[count])},
+                    qkv.heads, slots, size};
+  for (int part = 0; part < 2; ++part)
+    for (int row = 0; row < qkv.rows; ++row) {
+      const float* from = floats(a[3 + part], fixed * width);
+      for (int slot = 0; slot < fixed; ++slot)
+        for (int head = 0; head < qkv.heads; ++head, from += size)
+          std::copy_n(from, size, cache.slot(part, row, head, slot));
+    }
+  float* out = output(a[7], {qkv.rows, qkv.tokens, width});
+  const float* rotation = floats(a[5], ssize_t(qkv.rows) * qkv.tokens * size);
+  attend(append(qkv, rotation, cache, [&](int) { return fixed; }, out), cache, Bias(a[6], qkv, slots),
+         [&](int, int token) { return causal ? fixed + token + 1 : slots; }, out);
+}
+
+const std::int64_t* integers(const et::EValue* value, ssize_t count) {
+  const Tensor& tensor = value->toTensor();
+  require(tensor.scalar_type() == ScalarType::Long && tensor.numel() == count, "wrong shape");
+  return tensor.const_data_ptr<std::int64_t>();
+}
+
+// qkv, heads, keys, values, slots, rotation?, bias? -> out
+void cached_attention(Arguments a) {
+  const Queries qkv = queries_of(a[0], int(a[1]->toInt()));
+  const et::EValue none;
+  const Cache cache = Cache::bound(a[2], a[3], qkv.rows, &none);
+  require(qkv.stride == (qkv.heads + 2 * cache.heads) * cache.size, "wrong shape");
+  const std::int64_t* slots = integers(a[4], qkv.rows * qkv.tokens);
+  const auto first = [&](int row) { return int(slots[row * qkv.tokens]); };
+  int used = 0;
+  for (int row = 0; row < qkv.rows; ++row) {
+    const std::int64_t slot = slots[row * qkv.tokens];
+    require(slot >= 0 && slot <= cache.capacity - qkv.tokens, "the tokens do not fit the cache");
+    used = std::max(used, first(row) + qkv.tokens);
+  }
+  const Bias bias(a[6], qkv, used);
+  float* out = output(a[7], {qkv.rows, qkv.tokens, qkv.heads * cache.size});
+  const float* rotation = floats(a[5], ssize_t(qkv.rows) * qkv.tokens * cache.size);
+  attend(append(qkv, rotation, cache, first, out), cache, bias,
+         [&](int row, int token) { return first(row) + token + 1; }, out);
+}
+
+// projected, keys, values, steps? -> nothing
+void store(Arguments a) {
+  const Queries source = queries_of(a[0], 1);
+  const Cache cache = Cache::bound(a[1], a[2], source.rows, a[3]);
+  const int size = cache.size;
+  require(source.tokens <= cache.capacity && source.stride == 2 * cache.heads * size, "wrong shape");
+  in_parallel(source.rows * 2 * cache.heads, [&](int index) {
+    const int row = index / (2 * cache.heads), part = index / cache.heads % 2;
+    const Slots to = cache.slots(part, row, index % cache.heads);
+    for (int token = 0; token < source.tokens; ++token) {
+      const float* __restrict from = source.at(row, token) + index % (2 * cache.heads) * size;
+      if (!to.steps) {
+        std::copy_n(from, size, static_cast<float*>(const_cast<void*>(to.data)) + token * size);
+        continue;
+      }
+      auto* __restrict levels = static_cast<std::int8_t*>(const_cast<void*>(to.data)) + token * size;
+      for (int d = 0; d < size; ++d) {
+        // Written so that it vectorises, and so that NaN lands inside the range.
+        float level = from[d] / to.steps[d] + 128.5f;
+        level = level > 0.f ? level : 0.f;
+        levels[d] = std::int8_t(int(level < 255.f ? level : 255.f) - 128);
+      }
+    }
+  });
+}
+
+// query, keys, values, steps?, bias, lengths -> out, weights
+void memory_attention(Arguments a) {
+  const Queries query = queries_of(a[0], int(a[1]->toTensor().size(1)));
+  const Cache cache = Cache::bound(a[1], a[2], query.rows, a[3]);
+  const Bias bias(a[4], query, 1);
+  const int slots = int(a[4]->toTensor().size(3));
+  const std::int64_t* lengths = integers(a[5], query.rows);
+  require(slots <= cache.capacity && query.stride == cache.heads * cache.size, "wrong shape");
+  for (int row = 0; row < query.rows; ++row)
+    require(lengths[row] > 0 && lengths[row] <= slots, "a memory length is out of range");
+  float* out = output(a[6], {query.rows, query.tokens, query.stride});
+  float* weights = output(a[7], {query.rows, query.heads, query.tokens, slots});
+  const std::size_t lines = std::size_t(query.heads) * query.tokens;
+  for (std::size_t line = 0; line < query.rows * lines; ++line)
+    std::fill(weights + line * slots + lengths[line / lines], weights + (line + 1) * slots, 0.f);
+  attend(query, cache, bias, [&](int row, int) { return int(lengths[row]); }, out, weights, slots);
+}
+
+void run(et::KernelRuntimeContext& context, const char* name, void (*body)(Arguments),
+         Arguments arguments) {
+  const et::internal::EventTracerProfileOpScope timed(context.internal_event_tracer(), name);
+  try {
+    body(arguments);
+  } catch (const std::exception& error) {  // ExecuTorch itself is built without exceptions
+    ET_LOG(Error, "%s: %s", name, error.what());
+    context.fail(et::Error::InvalidArgument);
+  }
+}
+
+}  // namespace
+
+#define VOXRT_KERNEL(body)                                                          \
+  et::Kernel("voxrt::" #body ".out", [](et::KernelRuntimeContext& c, Arguments a) { \
+    run(c, "native_call_" #body, body, a);                                          \
+  })
+
+void register_kernels() {
+  static const et::Kernel kernels[] = {VOXRT_KERNEL(attention), VOXRT_KERNEL(cached_attention),
+                                       VOXRT_KERNEL(store), VOXRT_KERNEL(memory_attention)};
+  static const et::Error registered = et::register_kernels(kernels);
+  require(registered == et::Error::Ok, "voxrt's operators could not be registered");
+}
+
+}  // namespace voxrt

@@ -1,0 +1,75 @@
+// Prints the attention kernel's worst error against plain arithmetic, over seeded shapes.
+#include "attention.h"
+
+#include <cmath>
+#include <cstdio>
+#include <random>
+
+namespace voxrt::widest {  // AVX-512's width, in whatever instructions this machine has
+constexpr int W = 16;
+#include "attention_tile.h"
+}  // namespace voxrt::widest
+
+using namespace voxrt;
+
+std::mt19937 seeded(0);
+
+int pick(int low, int high) { return low + int(seeded() % (high - low + 1)); }
+
+std::vector<float> noise(int count) {
+  std::vector<float> values(count);
+  for (float& value : values) value = pick(-2000, 2000) / 1000.f;
+  return values;
+}
+
+double worst_error(const AttentionKernel& kernel) {
+  const int size = 8 * pick(1, 17), slots = pick(1, 200), biases = pick(0, 2);
+  const int count = pick(1, pick(0, 1) ? 5 : kernel.lanes);
+  std::vector<float> kv[] = {noise(slots * size), noise(slots * size)}, steps = noise(size);
+  std::vector<float> queries = noise(count * size), bias = noise(count * slots);
+  std::vector<float> out(count * size), weights(count * slots);
+  std::vector<std::int8_t> levels[2];
+  Tile tile{{kv[0].data()}, {kv[1].data()}, size, 1 / std::sqrt(float(size)), count};
+  if (pick(0, 1)) {
+    for (float& step : steps) step /= 127;
+    for (int part = 0; part < 2; ++part) {
+      for (int i = 0; i < slots * size; ++i)
+        kv[part][i] = levels[part].emplace_back(pick(-128, 127)) * steps[i % size];
+      (part ? tile.values : tile.keys) = {levels[part].data(), steps.data()};
+    }
+  }
+  bias[pick(0, count * slots - 1)] = -1e4f * (slots > 1);
+  for (int l = 0; l < count; ++l)
+    tile.lanes[l] = {&queries[l * size], &out[l * size], pick(std::min(2, slots), slots),
+                     biases ? &bias[(biases - 1) * l * slots] : nullptr, &weights[l * slots]};
+  std::vector<float> scratch;
+  kernel.run(tile, scratch);
+
+  double worst = 0;
+  const auto compare = [&](double found, double expected) {
+    worst = std::isfinite(found) ? std::max(worst, std::abs(found - expected)) : 1e9;
+  };
+  for (int l = 0; l < count; ++l) {
+    const Lane& lane = tile.lanes[l];
+    std::vector<double> shares(lane.visible), mixed(size);
+    double total = 0;
+    for (int t = 0; t < lane.visible; ++t) {
+      double score = lane.bias ? lane.bias[t] : 0;
+      for (int d = 0; d < size; ++d) score += lane.query[d] * kv[0][t * size + d] * tile.scale;
+      total += shares[t] = std::exp(score);
+    }
+    for (int t = 0; t < lane.visible; ++t) {
+      compare(lane.weights[t], shares[t] / total);
+      for (int d = 0; d < size; ++d) mixed[d] += shares[t] / total * kv[1][t * size + d];
+    }
+    for (int d = 0; d < size; ++d) compare(lane.out[d], mixed[d]);
+  }
+  return worst;
+}
+
+int main() {
+  double worst = 0;
+  for (const AttentionKernel& kernel : {baseline::KERNEL, widest::KERNEL, best_attention_kernel()})
+    for (int round = 0; round < 150; ++round) worst = std::max(worst, worst_error(kernel));
+  std::printf("%g\n", worst);
+}
