@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <vector>
@@ -35,9 +36,11 @@ struct Tile {
   Lane lanes[MAX_LANES];
 };
 
-struct AttentionKernel {
-  void (*run)(const Tile&, std::vector<float>& scratch);
+struct Kernels {
+  void (*attend)(const Tile&, std::vector<float>& scratch);
   int lanes;  // the most that one tile may have
+  void (*rms_norm)(const float* x, const float* weight, int width, float epsilon, float* out);
+  void (*gate)(const float* x, int width, float* out);
 };
 
 // The same source is compiled for each instruction set, with W floats to a vector.
@@ -54,6 +57,7 @@ struct AttentionKernel {
 namespace baseline {  // NEON, or SSE2
 constexpr int W = 4;
 #include "attention_tile.h"
+#include "row_kernels.h"
 }  // namespace baseline
 
 #ifdef __x86_64__
@@ -61,6 +65,7 @@ VOXRT_TARGET("avx2,fma")
 namespace avx2 {
 constexpr int W = 8;
 #include "attention_tile.h"
+#include "row_kernels.h"
 }  // namespace avx2
 VOXRT_END_TARGET
 
@@ -68,16 +73,18 @@ VOXRT_TARGET("avx512f,avx2,fma")
 namespace avx512 {
 constexpr int W = 16;
 #include "attention_tile.h"
+#include "row_kernels.h"
 }  // namespace avx512
 VOXRT_END_TARGET
 #endif
 
-inline AttentionKernel best_attention_kernel() {
+inline Kernels best_kernels() {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512f")) return avx512::KERNEL;
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return avx2::KERNEL;
+  __builtin_cpu_init();  // since this may run before the library that would call it has started
+  if (__builtin_cpu_supports("avx512f")) return avx512::KERNELS;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return avx2::KERNELS;
 #endif
-  return baseline::KERNEL;
+  return baseline::KERNELS;
 }
 
 }  // namespace voxrt

@@ -204,5 +204,3 @@ inline void run(const Tile& tile, std::vector<float>& scratch) {
   if (tile.count <= 2 * W) return across_lanes<2>(tile, slots, aligned);
   across_lanes<3>(tile, slots, aligned);
 }
-
-constexpr AttentionKernel KERNEL = {run, 3 * W};

@@ -23,6 +23,10 @@ TOLERANCES = {
     "executorch-fp32": SAME_SUMS,
     "coreml-fp16": REORDERED_SUMS,
     "coreml-int4": REORDERED_SUMS,
+    "ggml-int8": REORDERED_SUMS,
+    "ggml-int4": REORDERED_SUMS,
+    "ggml-bf16": REORDERED_SUMS,
+    "ggml-fp32": SAME_SUMS,
 }
 TOKENS = [260, 261, 265, 269, 40, 41, 42, 43]
 
@@ -40,7 +44,7 @@ def loaded(name, seeded):
 
 @pytest.fixture(scope="module")
 def recognizer(loaded):
-    return loaded._recognizer
+    return loaded._pipeline.recognizer
 
 
 @pytest.fixture(scope="module")
@@ -183,7 +187,7 @@ def step_inputs(**changes):
         ({"positions": np.array([[0, 1, 2]])}, "positions is .* Q = 2"),
         ({"positions": np.array([[447, 448]])}, "positions has a value outside"),
         ({"wanted": np.array([2])}, "wanted has a value outside 0 to 1"),
-        ({"memory_bias": np.zeros((1, 1501), np.float32)}, "T up to 1500"),
+        ({"memory_bias": np.zeros((1, 1501), np.float32)}, "T <= 1500"),
         ({"memory_bias": None}, "it takes tokens, "),
     ],
 )
@@ -198,6 +202,7 @@ def test_wrong_inputs_raise_and_do_no_harm(loaded, changes, cause):
 def test_wrong_rows_and_graphs_raise(loaded):
     backend, state = loaded.backend, loaded.backend.new_state(2)
     odd = {"features": np.zeros((1, 257, 80), np.float32), "padding_bias": np.zeros(64, np.float32)}
+    odd["lengths"] = np.array([2])
     for call, cause in [
         (lambda: state.run("decoder", step_inputs(), range(2)), "1 rows of input came with 2"),
         (lambda: state.run("decoder", step_inputs(), range(2, 3)), "no row 2"),

@@ -52,7 +52,7 @@ def test_load_never_downloads():
 
 def test_an_absent_provider_is_an_error_and_not_a_fallback(seeded_bundle):
     assert "CPUExecutionProvider" in voxrt.load(seeded_bundle, provider="cpu").backend.description
-    with pytest.raises(voxrt.BackendError, match="no 'rocm' provider, only"):
+    with pytest.raises(voxrt.BackendError, match="no 'rocm' provider here, only"):
         voxrt.load(seeded_bundle, provider="rocm")
 
 

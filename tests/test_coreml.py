@@ -9,6 +9,7 @@ import pytest
 
 import voxrt
 import voxrt_exporters
+from benchmarks.speech import recordings
 from exports import load
 from material import LIGHTS, SAMPLE_WORDS, assert_refused, run, shared, words
 from voxrt.bundle import Bundle
@@ -29,8 +30,8 @@ def test_whisper_tiny_transcribes_through_the_saved_packages(real):
 
 
 def test_whisper_tiny_transcribes_real_speech(real):
-    result = real.transcribe(shared("speech/en/cv_en_178693.flac"), language="en")
-    assert words(result.text) == words("Strong passwords don't have to be hard to remember.")
+    (recording,) = (r for r in recordings(shared("speech"), "en") if "fleurs-en-004" in r.path.name)
+    assert words(real.transcribe(recording.path, language="en").text) == words(recording.text)
 
 
 def test_the_decoder_keeps_its_caches_and_never_rewrites_the_memory(seeded):
@@ -102,7 +103,7 @@ def test_compiled_models_are_kept_between_launches(seeded, tmp_path, monkeypatch
     monkeypatch.setattr(ct.models.utils, "compile_model", compile_model)
     monkeypatch.setattr(ct.models, "CompiledMLModel", open_compiled)
     voxrt.load(bundle)
-    recognizer = voxrt.load(bundle, provider="ane")._recognizer
+    recognizer = voxrt.load(bundle, provider="ane")._pipeline.recognizer
     assert np.isfinite(recognizer.encode(recognizer.front_end.log_mel(LIGHTS)).encoded).all()
     assert len(compiled) == 3 and len({path for path, _ in opened}) == 3
     assert (opened[0][1], opened[-1][1]) == (ct.ComputeUnit.ALL, ct.ComputeUnit.CPU_AND_NE)

@@ -15,7 +15,7 @@ from voxrt.decoding.cursor import Cursor, Memory
 from voxrt.decoding.loop import decode, decode_one
 from voxrt.decoding.rules import SpeechRules, repeated_tail
 from voxrt.decoding.search import Search
-from voxrt.manifest import TokensInfo
+from voxrt.manifest import TimestampsInfo, TokensInfo
 
 VOCABULARY, END, CAPACITY = 9, 0, 32
 
@@ -123,7 +123,16 @@ def test_a_full_cache_raises():
 
 
 IDS = TokensInfo(
-    "", "", [], {}, {}, {}, 10, 11, 12, 13, 14, 3, suppress=[2], suppress_first=[5, 10]
+    "",
+    (0, 10),
+    10,
+    [],
+    {},
+    {},
+    {},
+    suppress=[2],
+    suppress_first=[5, 10],
+    timestamps=TimestampsInfo(13, 14, 3),
 )
 
 

@@ -29,7 +29,7 @@ def method(bundle, name, path=None):
 
 
 def encoder_inputs(frames):
-    return [np.ones((1, frames, 80), np.float32), np.zeros(64, np.float32)]
+    return [np.ones((1, frames, 80), np.float32), np.array([frames]), np.zeros(64, np.float32)]
 
 
 def test_real_weights_transcribe_a_file_and_a_stream(tiny):

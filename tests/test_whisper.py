@@ -32,7 +32,7 @@ def test_an_english_only_model_in_a_pickled_file(tmp_path):
     weights.unlink()
     model = voxrt.load(voxrt_exporters.export(checkpoint, tmp_path / "out", precision="fp32"))
     ids = model.bundle.manifest.pipeline.tokens
-    assert model._recognizer.prompt("en", "transcribe") == [ids.end + 1, ids.no_timestamps]
+    assert model._pipeline.recognizer.prompt("en") == [ids.end + 1, ids.timestamps.off]
     assert model.transcribe(SAMPLE[:24000]).language == "en"
     with pytest.raises(OptionError, match="no language 'de'"):
         model.transcribe(SAMPLE, language="de")
@@ -49,7 +49,7 @@ def edit_weights(change):
     return edit
 
 
-BIAS = "model.encoder.conv1.bias"
+BIAS, HEAD = "model.encoder.conv1.bias", "proj_out.weight"
 
 
 @pytest.mark.parametrize(
@@ -58,8 +58,9 @@ BIAS = "model.encoder.conv1.bias"
         (edit_weights(lambda t: t.pop(BIAS)), f"lacks tensor {BIAS}"),
         (edit_weights(lambda t: t.update(lora=torch.ones(1))), "unknown tensor lora"),
         (edit_weights(lambda t: t.update({BIAS: torch.ones(3)})), f"wrong shape for tensor {BIAS}"),
+        (edit_weights(lambda t: t.update({HEAD: torch.ones(1771, 64)})), f"{HEAD} differs from"),
         (lambda f: (f / "model.safetensors").write_bytes(b"x" * 99), "cannot read"),
-        (lambda f: (f / "model.safetensors").unlink(), "cannot read"),
+        (lambda f: (f / "model.safetensors").unlink(), "no weights"),
         (lambda f: (f / "tokenizer.json").unlink(), "no tokenizer"),
         (lambda f: (f / "config.json").unlink(), "no config.json"),
         (lambda f: (f / "config.json").write_text("{"), "damaged"),
@@ -75,7 +76,7 @@ def test_a_bad_checkpoint_is_named(seeded_checkpoint, tmp_path, damage, cause):
 
 
 def test_a_prompt_cannot_smuggle_control_tokens(seeded_bundle):
-    vocabulary = voxrt.load(seeded_bundle)._recognizer.vocabulary
+    vocabulary = voxrt.load(seeded_bundle)._pipeline.recognizer.vocabulary
     text = " the <|endoftext|> 語😀"
     assert vocabulary.decode(vocabulary.encode(text)) == text
 
@@ -85,7 +86,7 @@ def assert_same_greedy_tokens(bundle, clips):
     name = voxrt.load(bundle).bundle.manifest.source.name
     reference = transformers.WhisperForConditionalGeneration.from_pretrained(name)
     extractor = transformers.WhisperFeatureExtractor.from_pretrained(name)
-    recognizer = voxrt.load(bundle)._recognizer
+    recognizer = voxrt.load(bundle)._pipeline.recognizer
     for audio in clips:
         memory = recognizer.encode(recognizer.front_end.log_mel(audio), full=True)
         search = recognizer.search(memory, "en", SpeechOptions(), allow_repeats=True)

@@ -38,6 +38,8 @@ using executorch::aten::Tensor;
 using Arguments = et::Span<et::EValue*>;
 using Shape = std::initializer_list<executorch::aten::SizesType>;
 
+const Kernels KERNELS = best_kernels();
+
 void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);
 }
@@ -127,15 +129,14 @@ struct Bias {
 template <class Visible>
 void attend(const Queries& queries, const Cache& cache, const Bias& bias, Visible visible,
             float* out, float* weights = nullptr, int weights_slots = 0) {
-  static const AttentionKernel kernel = best_attention_kernel();
   require(cache.size % HEAD_MULTIPLE == 0 && queries.heads % cache.heads == 0, "wrong head size");
   const int group = queries.heads / cache.heads, lanes = queries.tokens * group;
-  const int tiles = (lanes + kernel.lanes - 1) / kernel.lanes;
+  const int tiles = (lanes + KERNELS.lanes - 1) / KERNELS.lanes;
   in_parallel(std::size_t(queries.rows) * cache.heads * tiles, [&](int index) {
     const int row = index / tiles / cache.heads, shared = index / tiles % cache.heads;
     Tile tile{cache.slots(0, row, shared), cache.slots(1, row, shared), cache.size,
               1 / std::sqrt(float(cache.size))};
-    for (int l = index % tiles * kernel.lanes; l < lanes && tile.count < kernel.lanes; ++l) {
+    for (int l = index % tiles * KERNELS.lanes; l < lanes && tile.count < KERNELS.lanes; ++l) {
       const int token = l / group, head = shared * group + l % group;
       const std::size_t place = (std::size_t(row) * queries.tokens + token) * queries.heads + head;
       const std::size_t line = (std::size_t(row) * queries.heads + head) * queries.tokens + token;
@@ -145,7 +146,7 @@ void attend(const Queries& queries, const Cache& cache, const Bias& bias, Visibl
                                   weights ? weights + line * weights_slots : nullptr};
     }
     thread_local std::vector<float> scratch;
-    kernel.run(tile, scratch);
+    KERNELS.attend(tile, scratch);
   });
 }
 
@@ -289,6 +290,44 @@ void memory_attention(Arguments a) {
   attend(query, cache, bias, [&](int row, int) { return int(lengths[row]); }, out, weights, slots);
 }
 
+// Calls task(from, to) for each row of x and of `out`, whose rows have `width` values.
+template <class Task>
+void by_rows(const et::EValue* x, et::EValue* out, int width, Task task) {
+  const Queries source = queries_of(x, 1);
+  float* result = output(out, {source.rows, source.tokens, width});
+  const int count = source.rows * source.tokens, batch = 16;
+  in_parallel((count + batch - 1) / batch, [&](int part) {
+    for (int index = part * batch; index < std::min(count, (part + 1) * batch); ++index)
+      task(source.at(0, index), result + std::size_t(index) * width);
+  });
+}
+
+// x, weight, epsilon -> out
+void rms_norm(Arguments a) {
+  const int width = queries_of(a[0], 1).stride;
+  const float *weight = floats(a[1], width), epsilon = float(a[2]->toDouble());
+  by_rows(a[0], a[3], width, [&](const float* from, float* to) {
+    KERNELS.rms_norm(from, weight, width, epsilon, to);
+  });
+}
+
+// x -> out
+void gate(Arguments a) {
+  const int width = queries_of(a[0], 1).stride / 2;
+  by_rows(a[0], a[1], width, [&](const float* from, float* to) { KERNELS.gate(from, width, to); });
+}
+
+// x [rows, heads, T, 2 * T + 1] -> out [rows, heads, T, T]
+void by_position(Arguments a) {
+  const Tensor& x = a[0]->toTensor();
+  require(x.dim() == 4 && x.size(3) == 2 * x.size(2) + 1, "wrong shape");
+  const int count = int(x.size(2));
+  const float* from = floats(a[0], x.numel());
+  float* to = output(a[1], {int(x.size(0)), int(x.size(1)), count, count});
+  for (ssize_t line = 0; line < x.numel() / x.size(3); ++line)
+    std::copy_n(from + line * x.size(3) + count - line % count, count, to + line * count);
+}
+
 void run(et::KernelRuntimeContext& context, const char* name, void (*body)(Arguments),
          Arguments arguments) {
   const et::internal::EventTracerProfileOpScope timed(context.internal_event_tracer(), name);
@@ -309,7 +348,9 @@ void run(et::KernelRuntimeContext& context, const char* name, void (*body)(Argum
 
 void register_kernels() {
   static const et::Kernel kernels[] = {VOXRT_KERNEL(attention), VOXRT_KERNEL(cached_attention),
-                                       VOXRT_KERNEL(store), VOXRT_KERNEL(memory_attention)};
+                                       VOXRT_KERNEL(store), VOXRT_KERNEL(memory_attention),
+                                       VOXRT_KERNEL(rms_norm), VOXRT_KERNEL(gate),
+                                       VOXRT_KERNEL(by_position)};
   static const et::Error registered = et::register_kernels(kernels);
   require(registered == et::Error::Ok, "voxrt's operators could not be registered");
 }

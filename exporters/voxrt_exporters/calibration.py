@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from torch import nn
 
-from voxrt_exporters.layers import Linear, MemoryAttention, TiedVocabulary, replace_layers
+from voxrt_exporters.attention import MemoryAttention
+from voxrt_exporters.layers import Linear, TiedVocabulary, replace_layers
 from voxrt_exporters.quantized import (
     Int8MemoryAttention,
     QuantizedLinear,
@@ -35,7 +36,7 @@ def quantize(graphs: Graphs, scheme: Scheme, calibrate: Callable[[], None]) -> N
         if not isinstance(layer, Linear) or layer.exact or (scheme.blocks and layer.inputs % BLOCK):
             return None
         own = scheme
-        if scheme.activations == "tensor" and (graph.batch or graph.uses):
+        if scheme.activations == "tensor" and (graph.batch or graph.uses or graph.fills):
             own = replace(scheme, activations="row")  # no token may depend on those beside it
         if not isinstance(layer, TiedVocabulary):
             return QuantizedLinear(layer, seen.pop(layer), own)

@@ -11,13 +11,13 @@ from huggingface_hub import errors as hub_errors
 
 from voxrt.catalog import CHECKPOINTS
 from voxrt.errors import ExportError
+from voxrt_exporters.weights import PICKLED, SAFETENSORS
 
-_SETTINGS = ["*.json", "merges.txt"]
+_SETTINGS = ["*.json", "*.model", "merges.txt", "feature_extractor.safetensors"]
 # In order of preference. Repositories often hold the same weights in several formats.
-_WEIGHTS = (
-    ["model.safetensors", "model-*-of-*.safetensors"],
-    ["pytorch_model.bin", "pytorch_model-*-of-*.bin"],
-)
+_WEIGHTS = (SAFETENSORS, ["consolidated.safetensors"], PICKLED)
+_MARKS = {"params.json": "voxtral_realtime"}
+"""A file that tells the model type of a checkpoint with no config.json."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,9 @@ class Checkpoint:
     def model_type(self) -> str:
         path = self.folder / "config.json"
         if not path.is_file():
+            for mark, model_type in _MARKS.items():
+                if (self.folder / mark).is_file():
+                    return model_type
             raise ExportError(
                 f"{self.name} has no config.json; give a checkpoint in the transformers layout"
             )

@@ -6,7 +6,7 @@ import torch
 from voxrt.arrays import Tensors
 from voxrt.backends import OpTime
 from voxrt.backends.host_state import HostState
-from voxrt_exporters.spec import Graphs, state_layout
+from voxrt_exporters.spec import Graphs, Lowered, state_layout
 
 
 class EagerBackend:
@@ -30,7 +30,8 @@ class EagerBackend:
 
 class EagerState(HostState):
     def __init__(self, backend: EagerBackend, rows: int) -> None:
-        super().__init__(state_layout(backend.graphs), rows)
+        infos = {name: graph.info(Lowered("")) for name, graph in backend.graphs.items()}
+        super().__init__(state_layout(backend.graphs), infos, rows)
         self._backend = backend
 
     def run(self, graph: str, inputs: Tensors, rows: range) -> Tensors:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import redirect_stderr
 from pathlib import Path
+from typing import TypedDict, Unpack
 
 import msgspec
 
@@ -17,14 +18,16 @@ from voxrt_exporters import parity
 from voxrt_exporters.calibration import quantize
 from voxrt_exporters.checkpoint import Checkpoint, find_checkpoint
 from voxrt_exporters.eager import EagerBackend
-from voxrt_exporters.families.whisper import Whisper
+from voxrt_exporters.families import find_family
 from voxrt_exporters.publish import check_replaceable, staging
 from voxrt_exporters.quiet import quiet
-from voxrt_exporters.spec import Family, Target, state_layout
+from voxrt_exporters.spec import ExportOptions, Family, Target, state_layout
 from voxrt_exporters.targets.tracing import brisk_tracing
 
-FAMILIES: dict[str, Callable[[Path, Path], Family]] = {"whisper": Whisper}
-"""By the `model_type` of a checkpoint's config.json."""
+
+class ExportArguments(TypedDict, total=False):
+    context: int | None
+    audio_context: int | None
 
 
 def export(
@@ -35,6 +38,7 @@ def export(
     precision: str | None = None,
     revision: str | None = None,
     progress: Callable[[str], None] = lambda _: None,
+    **options: Unpack[ExportArguments],
 ) -> Path:
     """Export a checkpoint as a bundle in the folder `out`, and return that folder.
 
@@ -43,6 +47,8 @@ def export(
     target, precision: docs/exporting.md lists them, and each target's default precision.
     revision: a hub branch, tag or commit.
     progress: called with a few words as each step begins.
+    context: how many tokens a Voxtral decoder keeps; at most its own window.
+    audio_context: the same for its encoder, in frames of 20 ms.
     """
     lowering = _find_target(target)
     precision = precision or next(iter(lowering.schemes))
@@ -56,7 +62,9 @@ def export(
         with staging(destination) as folder, quiet():
             progress("Fetching the checkpoint")
             checkpoint = find_checkpoint(os.fspath(source), revision)
-            _build(checkpoint, folder, target, lowering, precision, progress)
+            _build(
+                checkpoint, folder, target, lowering, precision, ExportOptions(**options), progress
+            )
     except VoxrtError:
         raise
     except OSError as error:
@@ -89,10 +97,11 @@ def _build(
     target: str,
     lowering: Target,
     precision: str,
+    options: ExportOptions,
     progress: Callable[[str], None],
 ) -> None:
     progress("Reading the checkpoint")
-    family = _read(checkpoint, folder)
+    family = _read(checkpoint, folder, options)
     eager = EagerBackend(family.graphs)
     reference = family.reference()
 
@@ -121,14 +130,13 @@ def _build(
     (folder / MANIFEST_FILE).write_bytes(msgspec.structs.replace(manifest, parity=result).to_json())
 
 
-def _read(checkpoint: Checkpoint, folder: Path) -> Family:
-    if (family := FAMILIES.get(checkpoint.model_type)) is None:
-        raise ExportError(
-            f"{checkpoint.name} is a {checkpoint.model_type} model; "
-            f"voxrt exports {', '.join(FAMILIES)}"
-        )
+def _read(checkpoint: Checkpoint, folder: Path, options: ExportOptions) -> Family:
+    family = find_family(checkpoint.name, checkpoint.model_type)
+    for name, given in vars(options).items():
+        if given is not None and name not in family.options:
+            raise ExportError(f"a {checkpoint.model_type} model takes no {name}; leave it out")
     try:
-        return family(checkpoint.folder, folder)
+        return family(checkpoint.folder, folder, options)
     except Exception as error:  # each file format's reader raises its own types
         if isinstance(error, VoxrtError) or getattr(error, "errno", None):
             raise

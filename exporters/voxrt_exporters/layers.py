@@ -4,27 +4,14 @@ The code here is their meaning: plain torch, which calibration and the parity ch
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from voxrt.manifest import StateInfo
-
-
-@dataclass(eq=False)
-class StateTensor:
-    """A tensor that lives between runs. Whoever runs a graph puts its rows in `value`."""
-
-    name: str
-    info: StateInfo
-    value: Tensor = None  # type: ignore[assignment]
-
-    def zeros(self, rows: int) -> Tensor:
-        info = self.info
-        shape = (rows, info.heads, info.capacity, info.head_size)
-        return torch.zeros(shape, dtype=getattr(torch, info.dtype))
+from voxrt_exporters.weights import derived, value
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
@@ -34,7 +21,7 @@ def frozen(tensor: Tensor) -> nn.Parameter:
 class Linear(nn.Module):
     """A projection, with the norm that feeds only it, so that a target can fold one into the other.
 
-    weight: [out, in].
+    weight: [out, in]. It may still be on disk.
     exact: keep it in float, because it is small or sensitive.
     """
 
@@ -48,16 +35,54 @@ class Linear(nn.Module):
     ) -> None:
         super().__init__()
         self.outputs, self.inputs = weight.shape
-        self.weight = frozen(weight)
+        self.weight = None if weight.is_meta else frozen(weight)
+        self._read = partial(value, weight) if weight.is_meta else None
         self.bias = None if bias is None else frozen(bias)
         self.norm = norm or nn.Identity()
         self.exact = exact
 
     def matrix(self) -> Tensor:
-        return self.weight
+        weight = self._read() if self._read else self.weight
+        assert weight is not None
+        return weight
+
+    def pack(self) -> None:
+        """Called before tracing, which needs the weight in memory."""
+        self.weight, self._read = frozen(self.matrix()), None
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.linear(self.norm(x), self.matrix(), self.bias)
+
+
+def linear(*parts: Any, norm: nn.Module | None = None, times: float = 1) -> Linear:
+    """A source model's projections of one input, side by side. A convolution of width 1 will do."""
+
+    def join(*tensors: Tensor) -> Tensor:
+        whole = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+        return whole if times == 1 else whole * times
+
+    weight = derived(lambda *weights: join(*weights).flatten(1), *(part.weight for part in parts))
+    if all(part.bias is None for part in parts):
+        return Linear(weight, None, norm=norm)
+    biases = (torch.zeros(len(part.weight)) if part.bias is None else part.bias for part in parts)
+    return Linear(weight, join(*biases), norm=norm)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, weight: Tensor, epsilon: float) -> None:
+        super().__init__()
+        self.weight, self.epsilon = frozen(weight), epsilon
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.rms_norm(x, self.weight.shape, self.weight, self.epsilon)
+
+
+class Gate(nn.Module):
+    """SwiGLU: [..., 2 * W] to [..., W]."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, passed = x.chunk(2, dim=-1)
+        return functional.silu(gate) * passed
 
 
 class TiedVocabulary(Linear):
@@ -75,94 +100,19 @@ class Conv3(nn.Module):
         self.projection = Linear(weight.transpose(1, 2).flatten(1), bias, exact=exact)
         self.stride = stride
 
-    def forward(self, x: Tensor) -> Tensor:
-        padded = functional.pad(x, (0, 0, 1, 1))
-        taps = [padded[:, : -2 : self.stride], x[:, :: self.stride], padded[:, 2 :: self.stride]]
+    def forward(self, x: Tensor, before: Tensor | None = None) -> Tensor:
+        """before: [B, 3 - stride, in] the frames before x, for a causal convolution. Without
+        them it is centred, with zeros on both sides."""
+        step, frames = self.stride, x.shape[1]
+        padded = functional.pad(x, (0, 0, 1, 1)) if before is None else torch.cat([before, x], 1)
+        taps = [padded[:, tap : tap + frames - step + 1 : step] for tap in range(3)]
         projected: Tensor = self.projection(torch.cat(taps, dim=-1))
         return projected
 
 
-def split_heads(x: Tensor, heads: int) -> Tensor:
-    """[B, Q, H * D] to [B, H, Q, D]"""
-    return torch.unflatten(x, -1, (heads, x.shape[-1] // heads)).transpose(1, 2)
-
-
-def attend(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-    """query: [B, Q, H * D]; keys, values: [B, H, T, D]; bias: broadcasts to [B, H, Q, T]."""
-    heads = split_heads(query, keys.shape[1])
-    mixed = functional.scaled_dot_product_attention(heads, keys, values, attn_mask=bias)
-    return mixed.transpose(1, 2).flatten(2)
-
-
-class Attention(nn.Module):
-    """Every frame attends to some fixed keys and values [G, H * D], and to every frame."""
-
-    def __init__(self, heads: int, keys: Tensor, values: Tensor) -> None:
-        super().__init__()
-        self.heads = heads
-        self.fixed_keys, self.fixed_values = frozen(keys[None]), frozen(values[None])
-
-    def forward(self, qkv: Tensor, bias: Tensor) -> Tensor:
-        """qkv: [1, T, 3 * H * D]; bias: [1, 1, 1, G + T], added to the scores."""
-        query, keys, values = self.split(qkv)
-        return attend(query, split_heads(keys, self.heads), split_heads(values, self.heads), bias)
-
-    def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        query, keys, values = qkv.chunk(3, dim=-1)
-        keys = torch.cat([self.fixed_keys, keys], dim=1)
-        return query, keys, torch.cat([self.fixed_values, values], dim=1)
-
-
-class StatefulAttention(nn.Module):
-    def __init__(self, name: str, info: StateInfo) -> None:
-        super().__init__()
-        self.keys = StateTensor(f"{name}_keys", info)
-        self.values = StateTensor(f"{name}_values", info)
-        self.heads = info.heads
-
-
-class CachedAttention(StatefulAttention):
-    """Causal attention that first writes the new tokens into its cache."""
-
-    def forward(self, qkv: Tensor, slots: Tensor) -> Tensor:
-        """qkv: [B, Q, 3 * H * D]; slots: [B, Q], consecutive within a row."""
-        query, *new = qkv.chunk(3, dim=-1)
-        rows = torch.arange(len(qkv))[:, None]
-        for state, part in zip((self.keys, self.values), new, strict=True):
-            state.value[rows, :, slots] = part.unflatten(-1, (self.heads, -1))
-        used = int(slots.max()) + 1
-        visible = torch.arange(used) <= slots[:, None, :, None]
-        return attend(query, self.keys.value[:, :, :used], self.values.value[:, :, :used], visible)
-
-
-class MemoryAttention(StatefulAttention):
-    """Attention to an encoder's output, whose keys and values one graph fills and another uses."""
-
-    def __init__(self, name: str, info: StateInfo, projection: Linear) -> None:
-        """projection: from the encoder's output to keys and values side by side."""
-        super().__init__(name, info)
-        self.projection: nn.Module = projection
-
-    def fill(self, encoded: Tensor) -> None:
-        self.store(self.projection(encoded))
-
-    def store(self, projected: Tensor) -> None:
-        keys, values = projected.chunk(2, dim=-1)
-        self.keys.value = split_heads(keys, self.heads)
-        self.values.value = split_heads(values, self.heads)
-
-    def forward(self, query: Tensor, bias: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """query: [B, Q, H * D]; bias: [B, 1, 1, T], which masks each row past its length.
-
-        Returns the output and the attention weights [B, H, Q, T].
-        """
-        keys, values = self.stored(bias.shape[-1])
-        heads = split_heads(query * keys.shape[-1] ** -0.5, self.heads)
-        weights = (heads @ keys.transpose(2, 3) + bias).softmax(dim=-1)
-        return (weights @ values).transpose(1, 2).flatten(2), weights
-
-    def stored(self, frames: int) -> tuple[Tensor, Tensor]:
-        return self.keys.value[:, :, :frames], self.values.value[:, :, :frames]
+def length_mask(lengths: Tensor, size: int, step: int = 1) -> Tensor:
+    """[B, size] ones where `step` times the index is below each length, and then zeros."""
+    return (torch.arange(size) * step < lengths[:, None]).float()
 
 
 def replace_layers(

@@ -17,6 +17,7 @@ from voxrt_exporters.spec import Family, Target
 LIMITS = {
     "fp32": (1e-4, 0.05),
     "fp16": (0.003, 0.05),
+    "bf16": (0.02, 0.05),
     "int8": (0.03, 0.1),
     "int4": (0.03, 0.3),
 }

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from voxrt_exporters.layers import Linear, MemoryAttention, TiedVocabulary, frozen
+from voxrt_exporters.attention import MemoryAttention
+from voxrt_exporters.layers import Linear, RMSNorm, TiedVocabulary, frozen
 from voxrt_exporters.rounding import Scheme, restore, round_activations, round_weights
 
 MEMORY_HEADROOM = 1.25  # real speech reaches a little past the calibration set
@@ -84,7 +85,7 @@ class QuantizedLinear(nn.Module):
     def _divide_inputs(self, centre: Tensor, smoothing: Tensor) -> None:
         if isinstance(self.norm, nn.LayerNorm):
             self.norm.bias = frozen((self.norm.bias - centre) / smoothing)
-        if isinstance(self.norm, nn.LayerNorm | nn.RMSNorm):
+        if isinstance(self.norm, nn.LayerNorm | RMSNorm):
             self.norm.weight = frozen(self.norm.weight / smoothing)
         else:
             self.input_scale = frozen(1 / smoothing)

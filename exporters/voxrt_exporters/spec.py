@@ -1,9 +1,9 @@
 """What a family hands to a target: graphs that know no format."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from voxrt.arrays import Floats
 from voxrt.backends import Backend
 from voxrt.bundle import Bundle
-from voxrt.manifest import BATCH_AXIS, EncoderDecoderSpeech, GraphInfo, StateInfo, TensorInfo
-from voxrt_exporters.layers import StateTensor
+from voxrt.manifest import BATCH_AXIS, GraphInfo, Pipeline, StateInfo, TensorInfo
+from voxrt_exporters.attention import StateTensor
 from voxrt_exporters.rounding import Scheme
 
 
@@ -98,13 +98,25 @@ def state_layout(graphs: Graphs) -> dict[str, StateInfo]:
     return {s.name: s.info for graph in graphs.values() for s in (*graph.uses, *graph.fills)}
 
 
-class Family(Protocol):
-    """A checkpoint, read. Its constructor takes the checkpoint's folder and the bundle's, and
-    writes there all the files that are not graphs."""
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    """What only some families or targets take. `voxrt_exporters.export` documents the fields."""
 
-    pipeline: EncoderDecoderSpeech
+    context: int | None = None
+    audio_context: int | None = None
+
+
+class Family(Protocol):
+    """A checkpoint, read."""
+
+    options: ClassVar[Collection[str]]
+    """Which of the ExportOptions it takes."""
+    pipeline: Pipeline
     graphs: Graphs
     parity_method: str
+
+    def __init__(self, checkpoint: Path, bundle: Path, options: ExportOptions) -> None:
+        """Writes into the bundle's folder all the files that are not graphs."""
 
     def calibrate(self, backend: Backend) -> None:
         """Run the graphs on typical input, as the pipeline would."""

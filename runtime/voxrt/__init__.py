@@ -14,8 +14,8 @@ from voxrt.errors import (
 )
 from voxrt.listener import DeviceLost, Event, Level, Listener, Overload, Ready
 from voxrt.loading import load
-from voxrt.pipelines.live import Stream
 from voxrt.pipelines.speech import SpeechModel
+from voxrt.pipelines.stream import Stream
 from voxrt.pipelines.transcription import Transcription
 from voxrt.results import Segment, Transcript, Update, Word
 from voxrt.text.formats import format_transcript

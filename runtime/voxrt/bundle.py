@@ -1,9 +1,12 @@
 """Opens a bundle folder and checks that its files are the ones that were exported."""
 
 import hashlib
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
+
+import msgspec
 
 from voxrt.errors import BundleError
 from voxrt.manifest import MANIFEST_FILE, FileInfo, Manifest, parse_manifest
@@ -49,6 +52,11 @@ class Bundle:
         if not listed or spelled.anchor or ".." in spelled.parts or "\0" in name:
             raise damaged(self.folder, f"{name!r} is not one of its files")
         return self.folder / name
+
+    def with_graphs(self, names: Iterable[str]) -> "Bundle":
+        """The same, for a backend to load no other graphs."""
+        graphs = {name: self.manifest.graphs[name] for name in names}
+        return Bundle(self.folder, msgspec.structs.replace(self.manifest, graphs=graphs))
 
     @property
     def size(self) -> int:

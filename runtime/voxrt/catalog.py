@@ -19,6 +19,11 @@ CHECKPOINTS = {
         *("tiny", "tiny.en", "base", "base.en", "small", "small.en", "medium", "medium.en"),
         *("large-v2", "large-v3", "large-v3-turbo"),
     )
+} | {
+    "canary-1b-v2": "nvidia/canary-1b-v2",
+    "indic-transcribe-flex": "bodhan-ai/indic-transcribe-flex",
+    "indic-transcribe-core": "bodhan-ai/indic-transcribe-core",
+    "voxtral-mini-realtime": "mistralai/Voxtral-Mini-4B-Realtime-2602",
 }
 """Each name's checkpoint on the Hugging Face Hub."""
 

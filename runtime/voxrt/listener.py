@@ -18,8 +18,8 @@ from voxrt.audio.microphone import Capture, Microphone
 from voxrt.catalog import DEFAULT_MODEL
 from voxrt.errors import OptionError
 from voxrt.loading import load
-from voxrt.pipelines.live import Stream
 from voxrt.pipelines.speech import SpeechModel, StreamArguments
+from voxrt.pipelines.stream import Stream
 from voxrt.results import Update
 
 BUFFER_S = 30.0  # audio waits here while the model loads or lags; past it, audio is lost

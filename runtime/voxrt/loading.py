@@ -8,7 +8,12 @@ from voxrt.backends.engines import open_backend
 from voxrt.bundle import Bundle, damaged
 from voxrt.catalog import DEFAULT_MODEL, locate_bundle
 from voxrt.errors import OptionError, VoxrtError
-from voxrt.pipelines.speech import SpeechModel
+from voxrt.manifest import FrameSynchronousSpeech
+from voxrt.pipelines import synchronous
+from voxrt.pipelines.recognizer import Recognizer
+from voxrt.pipelines.speech import SpeechModel, SpeechPipeline
+from voxrt.pipelines.synchronous_speech import SynchronousSpeech
+from voxrt.pipelines.windowed import WindowedSpeech
 
 MAX_THREADS = 256
 MAX_DEFAULT_THREADS = 8  # a decoder step is bound by memory, so more only adds waiting
@@ -35,20 +40,30 @@ def load(
     bundle = Bundle.open(locate_bundle(model))
     bundle.verify()
     options = EngineOptions(threads=threads, provider=provider, time_ops=time_ops)
-    backend = open_backend(bundle, options)
-
-    from voxrt.backends.onnx import OnnxGraph
-
     try:
-        # The voice detector is tiny and the same for every target.
-        vad = OnnxGraph(
-            bundle.path(bundle.manifest.pipeline.vad.file), EngineOptions(threads=min(threads, 2))
-        )
-        return SpeechModel(bundle, backend, vad.run, options)
+        return _assemble(bundle, options)
     except VoxrtError:
         raise
     except (KeyError, IndexError, ValueError, zipfile.BadZipFile) as error:
         raise damaged(bundle.folder, f"its manifest does not fit its files ({error})") from error
+
+
+def _assemble(bundle: Bundle, options: EngineOptions) -> SpeechModel:
+    info = bundle.manifest.pipeline
+    pipeline: SpeechPipeline
+    if isinstance(info, FrameSynchronousSpeech):
+        backend = open_backend(bundle.with_graphs(synchronous.GRAPHS), options)
+        pipeline = SynchronousSpeech(synchronous.FrameModel(info, backend, bundle.path))
+        return SpeechModel(bundle, backend, pipeline, options)
+
+    from voxrt.backends.onnx import OnnxGraph
+
+    backend = open_backend(bundle, options)
+    # The voice detector is tiny and the same for every target.
+    vad = OnnxGraph(bundle.path(info.vad.file), EngineOptions(threads=min(options.threads, 2)))
+    capacity = min(s.capacity for s in bundle.manifest.state.values() if s.kind == "cache")
+    pipeline = WindowedSpeech(Recognizer(info, backend, capacity, bundle.path), vad.run)
+    return SpeechModel(bundle, backend, pipeline, options)
 
 
 def default_threads() -> int:

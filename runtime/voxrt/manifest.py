@@ -59,19 +59,35 @@ class GraphInfo(Struct, frozen=True):
     """For a target that shares a graph out: how many operators each delegate took."""
 
 
+class PeakInfo(Struct, frozen=True):
+    """Limits that follow a window's loudest log-mel value."""
+
+    dynamic_range: float
+    """Nothing stays further below the peak than this."""
+    usual: tuple[float, float]
+    """Audio whose peak lies outside this range is scaled to its edge."""
+
+
 class FrontEndInfo(Struct, frozen=True):
-    """features = (max(log10(max(mel, floor)), peak - dynamic_range) + offset) * scale"""
+    """features = (normalised(log10(max(mel + guard, floor))) + offset) * scale"""
 
     file: str
     """An .npz with `window` [n_fft] and `filters` [M, n_fft / 2 + 1]."""
     sample_rate: Positive
     hop_samples: Positive
     floor: Annotated[float, Meta(gt=0)]
-    dynamic_range: float
-    offset: float
-    scale: float
-    usual_peak: tuple[float, float]
-    """Audio whose loudest log-mel value lies outside this range is scaled to its edge."""
+    guard: float = 0.0
+    preemphasis: float = 0.0
+    edges: Literal["silence follows", "zeros", "reflected"] = "silence follows"
+    """What lies around N samples. With "silence follows" the start is reflected, and every frame
+    that overlaps them counts; "zeros" gives N // hop frames, and "reflected" one more."""
+    shortest_samples: Annotated[int, Meta(ge=0, le=2**20)] = 0
+    """Shorter audio is centred in this much silence."""
+    peak: PeakInfo | None = None
+    bin_epsilon: float | None = None
+    """If given, each bin has its mean taken off and is divided by its deviation plus this."""
+    offset: float = 0.0
+    scale: float = 1.0
 
 
 class VadInfo(Struct, frozen=True):
@@ -81,39 +97,60 @@ class VadInfo(Struct, frozen=True):
     state_size: Positive
 
 
+class PaddingInfo(Struct, frozen=True):
+    """For an encoder that was trained with silence filling each window."""
+
+    file: str
+    """An .npz that summarises that silence: each position's group, `groups` [frames], which is -1
+    for some below `min_frames`, and each group's output, `encoded` [G, W]."""
+    margin_frames: Positive
+    """Silent frames that a short window still encodes, right after the audio."""
+    min_frames: Positive
+    """The fewest that it encodes. Very short audio leans more on the silence after it."""
+
+
 class WindowInfo(Struct, frozen=True):
     """The stretch of audio that the encoder was trained on, in encoder frames."""
 
     frames: Positive
     mel_frames_per_frame: Positive
-    margin_frames: Positive
-    """Silent frames that a short window still encodes, right after the audio."""
-    min_frames: Positive
-    """The fewest that it encodes. Very short audio leans more on the silence after it."""
-    padding_file: str
-    """An .npz that summarises the rest of the silence: each position's group, `groups` [frames],
-    which is -1 for some below `min_frames`, and each group's output, `encoded` [G, W]."""
+    padding: PaddingInfo | None = None
+
+
+class TimestampsInfo(Struct, frozen=True):
+    off: TokenId
+    """In the prompt, it asks for text without them."""
+    first: TokenId
+    max_initial: TokenId
+    """In encoder frames, like all timestamps."""
+
+
+class ContextInfo(Struct, frozen=True):
+    """For a model that takes earlier text before its prompt."""
+
+    start: TokenId
+    tokenizer_file: str
 
 
 class TokensInfo(Struct, frozen=True):
-    tokenizer_file: str
     vocabulary_file: str
-    """An .npz with every text token's bytes: `data` and `offsets`."""
-    prompt: list[TokenId | Literal["language", "task", "no_timestamps"]]
+    """An .npz with every token's bytes: `data` and `offsets`. Control tokens have none."""
+    text: tuple[TokenId, TokenId]
+    """The first text token, and one past the last."""
+    end: TokenId
+    prompt: list[TokenId | Literal["language", "text_language", "task", "script", "no_timestamps"]]
     languages: dict[str, TokenId | None]
     """None for the one language of a model whose prompt has no language."""
     language_names: dict[str, str]
     tasks: dict[str, TokenId | None]
-    end: TokenId
-    """The end of text. Text tokens come before it, and control tokens after."""
-    context_start: TokenId
-    no_speech: TokenId
-    no_timestamps: TokenId
-    first_timestamp: TokenId
-    max_initial_timestamp: TokenId
-    """In encoder frames, like all timestamps."""
-    suppress: list[TokenId]
-    suppress_first: list[TokenId]
+    scripts: dict[str, list[TokenId]] = {}
+    """The first is the default."""
+    other_ends: list[TokenId] = []
+    suppress: list[TokenId] = []
+    suppress_first: list[TokenId] = []
+    no_speech: TokenId | None = None
+    timestamps: TimestampsInfo | None = None
+    context: ContextInfo | None = None
 
 
 class EncoderDecoderSpeech(Struct, frozen=True, tag_field="kind", tag="encoder_decoder_speech"):
@@ -121,6 +158,50 @@ class EncoderDecoderSpeech(Struct, frozen=True, tag_field="kind", tag="encoder_d
     vad: VadInfo
     window: WindowInfo
     tokens: TokensInfo
+
+
+class RingInfo(Struct, frozen=True):
+    """A graph's attention to its latest positions, with rotary embeddings."""
+
+    window: Annotated[int, Meta(gt=1, le=2**20)]
+    """How many positions each one sees, itself included."""
+    longest_step: Annotated[int, Meta(gt=0, le=2**12)]
+    """The most new positions in one run."""
+    head_size: Annotated[int, Meta(gt=0, le=2**12)]
+    theta: Annotated[float, Meta(gt=0)]
+
+    @property
+    def capacity(self) -> int:
+        return self.window - 1 + self.longest_step
+
+
+class FrameSynchronousSpeech(Struct, frozen=True, tag_field="kind", tag="frame_synchronous_speech"):
+    """A decoder that takes one step of audio with each token."""
+
+    front_end: FrontEndInfo
+    mel_frames_per_step: Positive
+    frames_per_step: Positive
+    """Of the encoder."""
+    encoder: RingInfo
+    decoder: RingInfo
+    lead_steps: Annotated[int, Meta(ge=0, le=2**12)]
+    """Of silence before the audio."""
+    flush_steps: Annotated[int, Meta(ge=0, le=2**12)]
+    """Of silence after it, beyond the delay."""
+    delays: list[Annotated[int, Meta(gt=0, le=2**12)]]
+    """In steps. The first is the default."""
+    constants_file: str
+    """An .npz with the decoder's `scales` [delays, layers, W], and the encoder's first tails."""
+    vocabulary_file: str
+    start: TokenId
+    end: TokenId
+    pad: TokenId
+    word: TokenId
+    languages: dict[str, str]
+    """Each code's English name."""
+
+
+Pipeline: TypeAlias = EncoderDecoderSpeech | FrameSynchronousSpeech
 
 
 class Source(Struct, frozen=True):
@@ -152,7 +233,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     source: Source
     target: str
     precision: str
-    pipeline: EncoderDecoderSpeech
+    pipeline: Pipeline
     graphs: dict[str, GraphInfo]
     state: dict[str, StateInfo]
     files: dict[str, FileInfo]

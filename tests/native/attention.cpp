@@ -22,7 +22,7 @@ std::vector<float> noise(int count) {
   return values;
 }
 
-double worst_error(const AttentionKernel& kernel) {
+double worst_error(const Kernels& kernel) {
   const int size = 8 * pick(1, 17), slots = pick(1, 200), biases = pick(0, 2);
   const int count = pick(1, pick(0, 1) ? 5 : kernel.lanes);
   std::vector<float> kv[] = {noise(slots * size), noise(slots * size)}, steps = noise(size);
@@ -43,7 +43,7 @@ double worst_error(const AttentionKernel& kernel) {
     tile.lanes[l] = {&queries[l * size], &out[l * size], pick(std::min(2, slots), slots),
                      biases ? &bias[(biases - 1) * l * slots] : nullptr, &weights[l * slots]};
   std::vector<float> scratch;
-  kernel.run(tile, scratch);
+  kernel.attend(tile, scratch);
 
   double worst = 0;
   const auto compare = [&](double found, double expected) {
@@ -69,7 +69,7 @@ double worst_error(const AttentionKernel& kernel) {
 
 int main() {
   double worst = 0;
-  for (const AttentionKernel& kernel : {baseline::KERNEL, widest::KERNEL, best_attention_kernel()})
+  for (const Kernels& kernel : {baseline::KERNELS, widest::KERNELS, best_kernels()})
     for (int round = 0; round < 150; ++round) worst = std::max(worst, worst_error(kernel));
   std::printf("%g\n", worst);
 }

@@ -5,7 +5,7 @@ import argparse
 from voxrt import BundleError
 from voxrt.bundle import Bundle
 from voxrt.catalog import CHECKPOINTS, DEFAULT_MODEL, cache_folder, cached_bundles, locate_bundle
-from voxrt.manifest import GraphInfo, Parity, TensorInfo
+from voxrt.manifest import FrameSynchronousSpeech, GraphInfo, Parity, Pipeline, TensorInfo
 from voxrt_apps.commands import AddCommand
 from voxrt_apps.terminal import DONE, megabytes, note, print_table
 
@@ -43,15 +43,14 @@ def inspect(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(manifest.to_json().decode(), end="")
         return DONE
-    source, tokens = manifest.source, manifest.pipeline.tokens
+    source = manifest.source
     status, *results = describe_parity(manifest.parity)
     rows = [
         ("bundle", str(bundle.folder)),
         ("source", f"{source.name} ({source.family}) {source.revision or ''}"),
         ("target", f"{manifest.target}, {manifest.precision}, format {manifest.format_version}"),
         ("size", f"{megabytes(bundle.size)} in {len(manifest.files)} files, all checksums right"),
-        ("tasks", ", ".join(tokens.tasks)),
-        ("languages", " ".join(tokens.languages)),
+        *_abilities(manifest.pipeline),
         ("parity", status),
         *(("", result) for result in results),
     ]
@@ -67,6 +66,14 @@ def inspect(arguments: argparse.Namespace) -> int:
             rows.append(("", f"operators: {describe_delegates(graph)}"))
     print_table(rows)
     return DONE
+
+
+def _abilities(pipeline: Pipeline) -> list[tuple[str, str]]:
+    if isinstance(pipeline, FrameSynchronousSpeech):
+        return [("tasks", "transcribe"), ("languages", " ".join(pipeline.languages))]
+    tokens = pipeline.tokens
+    rows = [("tasks", ", ".join(tokens.tasks)), ("languages", " ".join(tokens.languages))]
+    return rows + [("scripts", ", ".join(tokens.scripts))] * bool(tokens.scripts)
 
 
 def _tensors(tensors: dict[str, TensorInfo]) -> str:

@@ -13,6 +13,7 @@ from voxrt_apps.commands.bundles import describe_delegates, describe_parity
 from voxrt_apps.terminal import DONE, megabytes, note
 
 _EXPORT_EXTRA = ("torch", "transformers", "huggingface_hub", "onnx", "onnxscript", "silero_vad")
+_NAMED = ("context", "audio_context")
 
 
 def register(add_command: AddCommand) -> None:
@@ -22,8 +23,10 @@ def register(add_command: AddCommand) -> None:
     add("source", help="a checkpoint folder, a Hugging Face name, or a name from `voxrt models`")
     add("-o", "--output", type=Path, metavar="BUNDLE", help="the folder to write (in the cache)")
     add("--target", default=DEFAULT_TARGET, help=f"the format: {', '.join(ENGINES)} (%(default)s)")
-    add("--precision", help="int8, int4, fp16 or fp32, as the target allows (its usual one)")
+    add("--precision", help="int8, int4, fp16, bf16 or fp32, as the target allows (its usual one)")
     add("--revision", help="a branch, tag or commit on the hub")
+    add("--context", type=int, metavar="N", help="the tokens that Voxtral's decoder keeps (8192)")
+    add("--audio-context", type=int, metavar="N", help="the frames that its encoder keeps (750)")
     parser.set_defaults(run=run)
 
 
@@ -45,6 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
         target=arguments.target,
         precision=arguments.precision,
         revision=arguments.revision,
+        context=arguments.context,
+        audio_context=arguments.audio_context,
         progress=lambda step: note(f"{step}..."),
     )
     bundle = Bundle.open(folder)
@@ -64,5 +69,6 @@ def _cache_name(arguments: argparse.Namespace) -> str:
     source = Path(arguments.source)
     name = f"local-{source.resolve().name}" if source.is_dir() else short_name(arguments.source)
     parts = [name, arguments.revision, arguments.target, arguments.precision]
+    parts += [f"{key}{value}" for key in _NAMED if (value := getattr(arguments, key))]
     usual = (DEFAULT_TARGET, "int8") if arguments.target == DEFAULT_TARGET else ()
     return "-".join(p for p in parts if p and p not in usual).replace("/", "--")

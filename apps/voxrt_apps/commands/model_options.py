@@ -31,6 +31,8 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("-l", "--language", metavar="CODE", help="or several to choose from, as en,de (detected)")
     add("--translate", action="store_true", help="give the text in English")
     add("--prompt", default="", metavar="TEXT", help="names and terms to spell right")
+    add("--script", help="for Indic Canary: native, mixed or romanised (native)")
+    add("--delay-ms", type=int, metavar="MS", help="for Voxtral: 80 to 1200, or 2400 (480)")
     add("--word-times", action="store_true", help="give each word's time and confidence")
 
     add = parser.add_argument_group("recognition of recordings").add_argument
@@ -69,6 +71,8 @@ def _common_options(arguments: argparse.Namespace) -> StreamArguments:
         "language": language.split(",") if language and "," in language else language,
         "task": "translate" if arguments.translate else "transcribe",
         "prompt": arguments.prompt,
+        "script": arguments.script,
+        "delay_ms": arguments.delay_ms,
     }
 
 

@@ -109,7 +109,7 @@ def profile(
     else:
         report = profile_call(transcribe, runs=runs, name=name, progress=progress)
         audio_s = latest[0].duration
-        factor = round(report.total.p50 / 1e3 / audio_s, 5) if audio_s else None
+        factor = _real_time_factor(report.total.p50 / 1e3, audio_s)
         report = amend(report, audio_s=audio_s, real_time_factor=factor, text=latest[0].text)
 
     # These come last, so that they add nothing to the peak memory.
@@ -163,7 +163,7 @@ def _profile_live(
     run = _run(lambda: results.append(replay(model, source, spoken, show, **stream_options)))
     report = _summarise(name, whole.duration, warm_up_s, [run])
     busy_s = sum(span.duration_s for span in run[1])
-    factor = round(busy_s / whole.duration, 5) if whole.duration else None
+    factor = _real_time_factor(busy_s, whole.duration)
     return amend(report, real_time_factor=factor, live=results[0][0], text=results[0][1])
 
 
@@ -199,7 +199,7 @@ def _summarise(
         total=total,
         runs_ms=[_ms(elapsed_s) for elapsed_s, _ in runs],
         stages=stages,
-        real_time_factor=round(total.p50 / 1e3 / audio_s, 5) if audio_s else None,
+        real_time_factor=_real_time_factor(total.p50 / 1e3, audio_s),
         tokens_per_s=round(tokens / stages["step"].total * 1e3, 1) if tokens else None,
         peak_memory_mb=peak_memory_mb(),
         timeline=runs[-1][1],
@@ -216,6 +216,10 @@ def _cold_start_ms(model: SpeechModel) -> float:
         if not child.stdout.readline():
             raise voxrt.VoxrtError("the process that times a cold start failed; see above")
         return _ms(time.perf_counter() - started)
+
+
+def _real_time_factor(busy_s: float, audio_s: float | None) -> float | None:
+    return round(busy_s / audio_s, 5) if audio_s else None
 
 
 def _ms(seconds: float) -> float:

@@ -7,67 +7,66 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from voxrt.arrays import Floats
-from voxrt.backends import Backend
 from voxrt.errors import ExportError
-from voxrt.manifest import EncoderDecoderSpeech, FrontEndInfo, TokensInfo, WindowInfo
-from voxrt.pipelines.recognizer import Recognizer
-from voxrt_exporters.eager import EagerBackend
+from voxrt.manifest import (
+    ContextInfo,
+    EncoderDecoderSpeech,
+    FrontEndInfo,
+    PaddingInfo,
+    PeakInfo,
+    TimestampsInfo,
+    TokensInfo,
+    WindowInfo,
+)
+from voxrt.text.vocabulary import Vocabulary
+from voxrt_exporters.families.files import byte_level_piece, write_front_end, write_vocabulary
+from voxrt_exporters.families.seq2seq import Seq2Seq
 from voxrt_exporters.families.whisper_graphs import MEL_FRAMES_PER_FRAME, build_graphs
 from voxrt_exporters.families.whisper_padding import LEAD_FRAMES, summarise_padding
+from voxrt_exporters.spec import ExportOptions
 from voxrt_exporters.speech import forced
 from voxrt_exporters.vad import write_vad
+from voxrt_exporters.weights import TensorFiles, load_model, renaming
 
+TOKENIZER_FILE = "tokenizer.json"
 ENGLISH_ONLY_VOCABULARY = 51864
 MAX_GUESSED_HEADS = 32
 MARGIN_FRAMES, MIN_FRAMES = 24, 128  # the silence soon after speech does depend on it
 
 
-class Whisper:
-    parity_method = forced.PARITY_METHOD
-
-    def __init__(self, checkpoint: Path, bundle: Path) -> None:
+class Whisper(Seq2Seq):
+    def __init__(self, checkpoint: Path, bundle: Path, options: ExportOptions) -> None:
         self._model = _load_model(checkpoint)
         config = self._model.config
         settings = _generation_settings(checkpoint)
         self._bundle = bundle
-        self._capacity = config.max_target_positions
         # Everything else about Whisper's front end is the same for all checkpoints.
         self._extractor: Any = transformers.WhisperFeatureExtractor(config.num_mel_bins)
         self._window_frames = config.max_source_positions
         lead_samples = (LEAD_FRAMES - 10) * MEL_FRAMES_PER_FRAME * self._extractor.hop_length
         leads = [self._features(samples) for samples in forced.openings(lead_samples)]
         padding = summarise_padding(self._model, leads)
-        window = WindowInfo(
-            self._window_frames, MEL_FRAMES_PER_FRAME, MARGIN_FRAMES, MIN_FRAMES, "padding.npz"
-        )
-        np.savez(bundle / window.padding_file, groups=padding.groups, encoded=padding.encoded)
+        summary = PaddingInfo("padding.npz", MARGIN_FRAMES, MIN_FRAMES)
+        np.savez(bundle / summary.file, groups=padding.groups, encoded=padding.encoded)
         self.graphs = build_graphs(self._model, padding, _alignment_heads(config, settings))
         self.pipeline = EncoderDecoderSpeech(
             _write_front_end(self._extractor, bundle),
             write_vad(bundle),
-            window,
+            WindowInfo(self._window_frames, MEL_FRAMES_PER_FRAME, summary),
             _write_tokens(checkpoint, config, settings, bundle),
         )
+        table = bundle / self.pipeline.tokens.vocabulary_file
+        self._vocabulary = Vocabulary(table, bundle / TOKENIZER_FILE)
 
-    def calibrate(self, backend: Backend) -> None:
-        forced.calibrate(self._recognizer(backend))
+    def _tokenize(self, text: str) -> list[int]:
+        return self._vocabulary.encode(" " + text)
 
-    def probe(self, backend: Backend) -> Floats:
-        return forced.probe(self._recognizer(backend))
-
-    def reference(self) -> Floats:
-        recognizer = self._recognizer(EagerBackend(self.graphs))
-        logits = []
-        for clip in forced.clips(recognizer, "parity"):
-            tokens = torch.tensor([clip.tokens])
-            output = self._model(self._features(clip.samples), decoder_input_ids=tokens)
-            logits.append(output.logits[0, clip.prompt_length - 1 :].numpy())
-        del self._model  # the graphs keep what they need of it
-        return np.concatenate(logits)
+    def _source_logits(self, samples: Floats, tokens: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self._model(self._features(samples), decoder_input_ids=tokens).logits
+        return logits
 
     def _features(self, samples: Floats) -> torch.Tensor:
         """A whole window [1, M, F], from the reference front end."""
@@ -76,39 +75,16 @@ class Whisper:
         batch = extractor(samples, sampling_rate=extractor.sampling_rate, max_length=n_samples)
         return torch.from_numpy(np.asarray(batch.input_features))
 
-    def _recognizer(self, backend: Backend) -> Recognizer:
-        return Recognizer(self.pipeline, backend, self._capacity, self._bundle.joinpath)
-
 
 def _load_model(checkpoint: Path) -> Any:
-    # Its bar for loading weights flashes by in a moment, and tells a user nothing.
-    hook = transformers.logging.set_tqdm_hook(
-        lambda bar, args, kw: bar(*args, **kw | {"disable": True})
-    )
-    whisper: Any = transformers.WhisperForConditionalGeneration
-    try:
-        model, report = whisper.from_pretrained(
-            checkpoint, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
-        )
-    finally:
-        transformers.logging.set_tqdm_hook(hook)
-    problems = {
-        "lacks": report["missing_keys"],
-        "has the unknown": report["unexpected_keys"],
-        "has the wrong shape for": [entry[0] for entry in report["mismatched_keys"]],
-    }
-    for problem, names in problems.items():
-        if names:
-            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            raise ExportError(
-                f"the checkpoint {problem} tensor {min(names)}{more}; "
-                "give a whole Whisper model, with any adapter merged in"
-            )
-    if model.config.activation_function != "gelu":
-        raise ExportError(f"Whisper with {model.config.activation_function} is not supported")
-    if not torch.equal(model.proj_out.weight, model.model.decoder.embed_tokens.weight):
+    config = transformers.WhisperConfig.from_pretrained(checkpoint)
+    if config.activation_function != "gelu":
+        raise ExportError(f"Whisper with {config.activation_function} is not supported")
+    if not config.tie_word_embeddings:
         raise ExportError("Whisper with an output projection of its own is not supported")
-    return model.eval().requires_grad_(False)
+    source: Any = transformers.WhisperForConditionalGeneration
+    headless = renaming((r"^model\.", ""))
+    return load_model(lambda: source(config), TensorFiles.find(checkpoint), str, headless)
 
 
 def _generation_settings(checkpoint: Path) -> dict[str, Any]:
@@ -131,22 +107,16 @@ def _alignment_heads(config: Any, settings: dict[str, Any]) -> list[tuple[int, i
 
 
 def _write_front_end(extractor: Any, bundle: Path) -> FrontEndInfo:
-    info = FrontEndInfo(
-        "front_end.npz",
+    return FrontEndInfo(
+        write_front_end(bundle, torch.hann_window(extractor.n_fft), extractor.mel_filters.T),
         extractor.sampling_rate,
         extractor.hop_length,
         floor=1e-10,
-        dynamic_range=8.0,
+        # The usual peak runs from about 55 dB below full-scale speech to 15 dB above.
+        peak=PeakInfo(dynamic_range=8.0, usual=(-4.0, 3.0)),
         offset=4.0,
         scale=0.25,
-        usual_peak=(-4.0, 3.0),  # from about 55 dB below full-scale speech to 15 dB above
     )
-    np.savez(
-        bundle / info.file,
-        window=torch.hann_window(extractor.n_fft).numpy(),
-        filters=np.ascontiguousarray(extractor.mel_filters.T, np.float32),
-    )
-    return info
 
 
 def _write_tokens(
@@ -173,33 +143,27 @@ def _write_tokens(
         tasks: dict[str, int | None] = {task: control(task) for task in ("transcribe", "translate")}
     else:
         languages, tasks = {"en": None}, {"transcribe": None}
-    info = TokensInfo(
-        tokenizer_file="tokenizer.json",
-        vocabulary_file="vocabulary.npz",
+    # Without the control tokens, no text can be taken for one.
+    plain = json.loads(tokenizer.backend_tokenizer.to_str())
+    plain |= {"added_tokens": [], "post_processor": None, "padding": None, "truncation": None}
+    (bundle / TOKENIZER_FILE).write_text(json.dumps(plain, separators=(",", ":")))
+    text_of = {token: text for text, token in ids.items()}
+    untimed = control("notimestamps")
+    return TokensInfo(
+        vocabulary_file=write_vocabulary(
+            bundle, [byte_level_piece(text_of[i]) for i in range(end)]
+        ),
+        text=(0, end),
+        end=end,
         prompt=[start, "language", "task", "no_timestamps"],
         languages=dict(sorted(languages.items())),
         language_names={name: code for name, code in TO_LANGUAGE_CODE.items() if code in languages},
         tasks=tasks,
-        end=end,
-        context_start=control("startofprev"),
-        no_speech=control("nospeech", "nocaptions"),
-        no_timestamps=control("notimestamps"),
-        first_timestamp=control("notimestamps") + 1,
-        max_initial_timestamp=settings.get("max_initial_timestamp_index", 50),
         suppress=[token for token in settings.get("suppress_tokens", []) if 0 <= token < end],
         suppress_first=[t for t in settings.get("begin_suppress_tokens", []) if 0 <= t <= end],
+        no_speech=control("nospeech", "nocaptions"),
+        timestamps=TimestampsInfo(
+            untimed, untimed + 1, settings.get("max_initial_timestamp_index", 50)
+        ),
+        context=ContextInfo(control("startofprev"), TOKENIZER_FILE),
     )
-    # Without the control tokens, no text can be taken for one.
-    plain = json.loads(tokenizer.backend_tokenizer.to_str())
-    plain |= {"added_tokens": [], "post_processor": None, "padding": None, "truncation": None}
-    (bundle / info.tokenizer_file).write_text(json.dumps(plain, separators=(",", ":")))
-
-    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
-    text_of = {token: text for text, token in ids.items()}
-    pieces = [bytes(map(byte_of.__getitem__, text_of[token])) for token in range(end)]
-    np.savez(
-        bundle / info.vocabulary_file,
-        data=np.frombuffer(b"".join(pieces), np.uint8),
-        offsets=np.cumsum([0, *map(len, pieces)], dtype=np.int32),
-    )
-    return info

@@ -4,7 +4,7 @@ Forced tokens make two models comparable at every position, even with random wei
 """
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,7 +32,7 @@ class Clip:
     prompt_length: int
 
 
-def _read(use: str) -> Iterator[tuple[dict[str, str], Floats]]:
+def read_clips(use: str) -> Iterator[tuple[dict[str, str], Floats]]:
     with (FOLDER / "clips.tsv").open(encoding="utf-8", newline="") as file:
         for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE):
             if row["use"] == use:
@@ -44,27 +44,27 @@ def openings(n_samples: int) -> list[Floats]:
     first = int(LEADING_SILENCE_S * SAMPLE_RATE)
     return [
         np.float32(gain) * samples[first : first + n_samples]
-        for gain, (_, samples) in zip((0.7, 0.15, 0.4), _read("calibration"), strict=False)
+        for gain, (_, samples) in zip((0.7, 0.15, 0.4), read_clips("calibration"), strict=False)
     ]
 
 
-def clips(recognizer: Recognizer, use: str) -> list[Clip]:
+def clips(recognizer: Recognizer, use: str, tokenize: Callable[[str], list[int]]) -> list[Clip]:
     assert recognizer.info.front_end.sample_rate == SAMPLE_RATE
     found = []
-    for row, samples in _read(use):
+    for row, samples in read_clips(use):
         known = recognizer.ids.languages
-        language = row["language"] if row["language"] in known else next(iter(known))
-        prompt = recognizer.prompt(language, "transcribe")
-        tokens = [*prompt, *recognizer.vocabulary.encode(" " + row["text"])]
+        language = next(code for code in (row["language"], "en", *known) if code in known)
+        prompt = recognizer.prompt(language)
+        tokens = [*prompt, *tokenize(row["text"])]
         samples = samples[: int(recognizer.window_s * SAMPLE_RATE)]
         found.append(Clip(samples, tokens[: recognizer.capacity], len(prompt)))
     return found
 
 
-def calibrate(recognizer: Recognizer) -> None:
+def calibrate(recognizer: Recognizer, chosen: list[Clip]) -> None:
     """Each clip in turn is clean, quiet or noisy, as microphones are."""
     cursor, random = recognizer.new_cursor(1), np.random.default_rng(0)
-    for index, clip in enumerate(clips(recognizer, "calibration")):
+    for index, clip in enumerate(chosen):
         gain, noise = ((1.0, 0.0), (0.05, 0.0002), (0.7, 0.02))[index % 3]
         samples = gain * clip.samples + noise * random.standard_normal(
             len(clip.samples), np.float32
@@ -73,9 +73,8 @@ def calibrate(recognizer: Recognizer) -> None:
         cursor.step(0, [clip.tokens])
 
 
-def probe(recognizer: Recognizer) -> Floats:
+def probe(recognizer: Recognizer, chosen: list[Clip]) -> Floats:
     """The logits after the prompt and after each token of text, clip after clip."""
-    chosen = clips(recognizer, "parity")
     cursor = recognizer.new_cursor(len(chosen))
     logits: list[list[Floats]] = []
     for row, clip in enumerate(chosen):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from voxrt.decoding.cursor import MASKED
-from voxrt_exporters import layers, quantized
+from voxrt_exporters import attention, quantized
 from voxrt_exporters.targets.tracing import Forms
 
 _LIBRARY = torch.library.Library("voxrt", "FRAGMENT")
@@ -31,22 +31,27 @@ def voxrt_restore(context: Any, node: Any) -> None:
     context.add(weight)
 
 
-class CachedAttention(layers.CachedAttention):
+class CachedAttention(attention.CachedAttention):
     """Core ML has no write at an index. Here every axis but Q is fixed, as it prefers."""
 
-    def forward(self, qkv: Tensor, slots: Tensor) -> Tensor:
-        query, *new = qkv.chunk(3, dim=-1)
+    def forward(
+        self, qkv: Tensor, slots: Tensor, rotation: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        query, *new = self.split(qkv, rotation)
         every_slot = torch.arange(self.keys.info.capacity)
         written = (every_slot[:, None] == slots[:, None, None]).float()  # [1, 1, C, Q]
         kept = 1 - written.sum(-1, keepdim=True)
         states = self.keys.value, self.values.value
         for state, part in zip(states, new, strict=True):
-            state.copy_(state * kept + written @ layers.split_heads(part, self.heads))
-        bias = (every_slot > slots[:, None, :, None]).float() * MASKED
-        return layers.attend(query, *states, bias)
+            state.copy_(state * kept + written @ attention.split_heads(part, self.key_heads))
+        mask = (every_slot > slots[:, None, :, None]).float() * MASKED
+        if bias is not None:  # the slots past its end are hidden already
+            mask = mask + torch.cat([bias, mask], dim=-1)[..., : len(every_slot)]
+        keys, values = (x.repeat_interleave(self.heads // self.key_heads, 1) for x in states)
+        return attention.attend(query, keys, values, mask)
 
 
-class MemoryAttention(layers.MemoryAttention):
+class MemoryAttention(attention.MemoryAttention):
     def stored(self, frames: int) -> tuple[Tensor, Tensor]:
         # The converter takes a buffer that nothing writes for a constant. IdleWrites undoes this.
         for state in (self.keys, self.values):
@@ -83,8 +88,8 @@ class QuantizedVocabulary(QuantizedLinear, quantized.QuantizedVocabulary):
 
 
 FORMS: Forms = {
-    layers.CachedAttention: CachedAttention,
-    layers.MemoryAttention: MemoryAttention,
+    attention.CachedAttention: CachedAttention,
+    attention.MemoryAttention: MemoryAttention,
     quantized.QuantizedLinear: QuantizedLinear,
     quantized.QuantizedVocabulary: QuantizedVocabulary,
 }

@@ -1,8 +1,8 @@
 """The ExecuTorch target: one .pte with a method for each graph, on XNNPACK."""
 
 import operator
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from voxrt_exporters.targets.executorch_layers import FORMS
 from voxrt_exporters.targets.tracing import require_head_multiple, trace, use_forms
 
 FILE = "model.pte"
+_TAG = "delegate_constant_tag"
 OWN_KERNELS = "kernels"
 """In the count of who took each operator: ExecuTorch's and voxrt's own, outside any delegate."""
 
@@ -48,6 +49,7 @@ def write(
     partitioners: Mapping[str, Sequence[Any]],
     folder: Path,
 ) -> dict[str, Lowered]:
+    _share_tables(programs.values())
     # In two steps, since to_edge_transform_and_lower traces each method three more times.
     whole = [torch.ops.aten.linear.default, torch.ops.aten.scaled_dot_product_attention.default]
     edge = exir.to_edge(
@@ -64,11 +66,35 @@ def write(
         alloc_graph_input=False, alloc_graph_output=False, alloc_mutable_buffers=False
     )
     config = exir.ExecutorchBackendConfig(
-        memory_planning_pass=planning, emit_mutable_buffer_names=True
+        memory_planning_pass=planning,
+        emit_mutable_buffer_names=True,
+        external_constants=lambda node: node.meta.get("custom", {}).get(_TAG),
     )
+    program = edge.to_executorch(config)
     with (folder / FILE).open("wb") as file:
-        edge.to_executorch(config).write_to_file(file)
+        program.write_to_file(file)
+    program.write_tensor_data_to_file(str(folder))
     return lowered
+
+
+def _share_tables(programs: Iterable[torch.export.ExportedProgram]) -> None:
+    """A tied table is read by XNNPACK and by a kernel. A .pte would hold a copy for each, so it
+    goes into a .ptd beside it, which stores equal data once."""
+    uses: defaultdict[int, list[Any]] = defaultdict(list)
+    for program in programs:
+        names = program.graph_signature.inputs_to_parameters
+        for node in program.graph.find_nodes(op="placeholder"):
+            if node.name in names and (weight := program.state_dict[names[node.name]]).ndim == 2:
+                uses[weight.data_ptr()] += [node] * (weight.shape[1] > 1)
+    for nodes in uses.values():
+        if (
+            len(
+                {user.target is torch.ops.aten.embedding.default for n in nodes for user in n.users}
+            )
+            > 1
+        ):
+            for node in nodes:
+                node.meta["custom"] = {_TAG: Path(FILE).stem}
 
 
 def _shares(program: torch.export.ExportedProgram) -> dict[str, int]:

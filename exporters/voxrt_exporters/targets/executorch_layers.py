@@ -10,7 +10,7 @@ import torch.ao.quantization.fx._decomposed  # registers quantized_decomposed
 from torch import Tensor
 from torch.nn import functional
 
-from voxrt_exporters import layers, quantized
+from voxrt_exporters import attention, layers, quantized
 from voxrt_exporters.rounding import BLOCK
 from voxrt_exporters.targets.tracing import Forms
 
@@ -51,24 +51,52 @@ _declare(
         query.new_empty(query.shape[0], keys.shape[1], query.shape[1], bias.shape[3]),
     ),
 )
+_declare(
+    "rms_norm", "Tensor x, Tensor weight, float epsilon", "o", lambda x, *_: x.new_empty(x.shape)
+)
+_declare("gate", "Tensor x", "o", lambda x: x.new_empty(*x.shape[:-1], x.shape[-1] // 2))
+_declare("by_position", "Tensor x", "o", lambda x: x.new_empty(*x.shape[:3], x.shape[2]))
 _own, _quantized = torch.ops.voxrt, torch.ops.quantized_decomposed
 
 
-class Attention(layers.Attention):
-    def forward(self, qkv: Tensor, bias: Tensor) -> Tensor:
+class RMSNorm(layers.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        normed: Tensor = _own.rms_norm(x, self.weight, self.epsilon)
+        return normed
+
+
+class Gate(layers.Gate):
+    def forward(self, x: Tensor) -> Tensor:
+        gated: Tensor = _own.gate(x)
+        return gated
+
+
+class ByPosition(attention.ByPosition):
+    def forward(self, x: Tensor) -> Tensor:
+        """executorch 1.5 plans too little memory for a size that is quadratic in an axis."""
+        scores: Tensor = _own.by_position(x)
+        return scores
+
+
+class Attention(attention.Attention):
+    def forward(
+        self, qkv: Tensor, rotation: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
         fixed = self.fixed_keys, self.fixed_values
-        mixed: Tensor = _own.attention(qkv, self.heads, False, *fixed, None, bias)
+        mixed: Tensor = _own.attention(qkv, self.heads, self.causal, *fixed, rotation, bias)
         return mixed
 
 
-class CachedAttention(layers.CachedAttention):
-    def forward(self, qkv: Tensor, slots: Tensor) -> Tensor:
+class CachedAttention(attention.CachedAttention):
+    def forward(
+        self, qkv: Tensor, slots: Tensor, rotation: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
         state = self.keys.value, self.values.value
-        mixed: Tensor = _own.cached_attention(qkv, self.heads, *state, slots, None, None)
+        mixed: Tensor = _own.cached_attention(qkv, self.heads, *state, slots, rotation, bias)
         return mixed
 
 
-class MemoryAttention(layers.MemoryAttention):
+class MemoryAttention(attention.MemoryAttention):
     def _arguments(self) -> tuple[Tensor, Tensor, Tensor | None]:
         return self.keys.value, self.values.value, getattr(self, "step", None)
 
@@ -108,9 +136,12 @@ class QuantizedVocabulary(QuantizedLinear, quantized.QuantizedVocabulary):
 
 
 FORMS: Forms = {
-    layers.Attention: Attention,
-    layers.CachedAttention: CachedAttention,
-    layers.MemoryAttention: MemoryAttention,
+    attention.ByPosition: ByPosition,
+    layers.RMSNorm: RMSNorm,
+    layers.Gate: Gate,
+    attention.Attention: Attention,
+    attention.CachedAttention: CachedAttention,
+    attention.MemoryAttention: MemoryAttention,
     quantized.Int8MemoryAttention: MemoryAttention,
     quantized.QuantizedLinear: QuantizedLinear,
     quantized.QuantizedVocabulary: QuantizedVocabulary,

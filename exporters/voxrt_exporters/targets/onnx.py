@@ -3,7 +3,9 @@
 State tensors are inputs, and come back as outputs that the backend binds to the same memory.
 """
 
+import hashlib
 from pathlib import Path
+from typing import BinaryIO
 
 import onnx_ir as ir
 import torch
@@ -16,16 +18,38 @@ from voxrt_exporters.targets.onnx_layers import FORMS
 from voxrt_exporters.targets.tracing import Shapes, require_head_multiple, use_forms
 
 OPSET = 23  # the first with Attention
+WEIGHTS_FILE = "model.weights"
+SMALLEST_MOVED_BYTES, ALIGNMENT = 2**14, 64
 
 
 def lower(graphs: Graphs, folder: Path, scheme: Scheme) -> dict[str, Lowered]:
     lowered = {name: Lowered(f"{name}.onnx") for name in graphs}
-    for name, graph in graphs.items():
-        require_head_multiple(graph.module, 8, "ONNX Runtime")
-        use_forms(graph.module, FORMS)
-        # Weights go in a file of their own, which the engine maps, and which may pass 2 GB.
-        ir.save(_trace(graph), folder / lowered[name].file, external_data=f"{name}.weights")
+    with (folder / WEIGHTS_FILE).open("wb") as file:
+        offsets: dict[bytes, int] = {}
+        for name, graph in graphs.items():
+            require_head_multiple(graph.module, 8, "ONNX Runtime")
+            use_forms(graph.module, FORMS)
+            model = _trace(graph)
+            _move_weights(model, file, offsets)
+            ir.save(model, folder / lowered[name].file)
     return lowered
+
+
+def _move_weights(model: ir.Model, file: BinaryIO, offsets: dict[bytes, int]) -> None:
+    """Into one file, which the engine maps and which may pass 2 GB. Whatever graphs share is
+    stored once. offsets: of the weights so far, by their hash."""
+    for weight in model.graph.initializers.values():
+        if (tensor := weight.const_value) is None or tensor.nbytes < SMALLEST_MOVED_BYTES:
+            continue
+        data = tensor.tobytes()
+        if (key := hashlib.sha256(data).digest()) not in offsets:
+            file.write(bytes(-file.tell() % ALIGNMENT))
+            offsets[key] = file.tell()
+            file.write(data)
+        place = WEIGHTS_FILE, offsets[key], len(data), tensor.dtype
+        weight.const_value = ir.ExternalTensor(
+            *place, shape=ir.Shape(tensor.shape.numpy()), name=str(weight.name)
+        )
 
 
 class _WithState(nn.Module):

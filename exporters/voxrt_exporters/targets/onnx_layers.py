@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.onnx import ops
 
-from voxrt_exporters import layers, quantized
+from voxrt_exporters import attention, layers, quantized
 from voxrt_exporters.layers import frozen
 from voxrt_exporters.rounding import BLOCK, restore
 from voxrt_exporters.targets.tracing import Forms
@@ -16,7 +16,7 @@ _SOFTMAX_OUTPUT = 2  # GroupQueryAttention's qk_output
 
 
 def _fused(
-    name: str, inputs: Sequence[Tensor | None], shape: Sequence[int], **attributes: int | str
+    name: str, inputs: Sequence[Tensor | None], shape: Sequence[int], **attributes: float | str
 ) -> Tensor:
     return ops.symbolic(
         f"com.microsoft::{name}",
@@ -29,13 +29,12 @@ def _fused(
 
 
 def _attention(
-    heads: int,
+    layer: attention.StatefulAttention,
     query: Tensor,
     lengths: Tensor,
     outputs: Sequence[tuple[torch.dtype, Sequence[int]]],
     *,
-    new: Tensor | None = None,
-    state: tuple[Tensor, Tensor],
+    new: Sequence[Tensor | None],
     bias: Tensor | None = None,
     steps: Sequence[Tensor] = (),
     **attributes: int | str,
@@ -43,7 +42,7 @@ def _attention(
     """GroupQueryAttention: the one operator that works on caches in place, reads only the slots
     in use, and takes int8 keys and values. lengths: [B] slots in use after this step."""
     lengths = lengths.to(torch.int32)
-    inputs = [query, new, new, *state, lengths - 1, lengths.amax(0)]
+    inputs = [query, *new, layer.keys.value, layer.values.value, lengths - 1, lengths.amax(0)]
     if bias is not None:
         inputs += [None, None, None, bias]
     if steps:
@@ -53,7 +52,7 @@ def _attention(
     return ops.symbolic_multi_out(
         "com.microsoft::GroupQueryAttention",
         inputs,
-        {"num_heads": heads, "kv_num_heads": heads, **attributes},
+        {"num_heads": layer.heads, "kv_num_heads": layer.keys.info.heads, **attributes},
         dtypes=[dtype for dtype, _ in outputs],
         shapes=[shape for _, shape in outputs],
         version=1,
@@ -64,25 +63,43 @@ def _like(*tensors: Tensor) -> list[tuple[torch.dtype, Sequence[int]]]:
     return [(tensor.dtype, tensor.shape) for tensor in tensors]
 
 
-class Attention(layers.Attention):
-    def forward(self, qkv: Tensor, bias: Tensor) -> Tensor:
-        query, keys, values = self.split(qkv)
-        heads = {"q_num_heads": self.heads, "kv_num_heads": self.heads}
-        inputs = [query, keys, values, bias.expand(-1, -1, qkv.shape[1], -1)]
-        return ops.symbolic("Attention", inputs, {**heads}, dtype=qkv.dtype, shape=query.shape)
+class _Rotating(attention.SelfAttention):
+    def rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
+        inputs, heads = [x, *rotation.chunk(2, dim=-1)], x.shape[2] // rotation.shape[2]
+        return ops.symbolic(
+            "RotaryEmbedding", inputs, {"num_heads": heads}, dtype=x.dtype, shape=x.shape
+        )
 
 
-class CachedAttention(layers.CachedAttention):
-    def forward(self, qkv: Tensor, slots: Tensor) -> Tensor:
-        state = self.keys.value, self.values.value
-        outputs = [(qkv.dtype, (*qkv.shape[:2], qkv.shape[2] // 3)), *_like(*state)]
+class Attention(attention.Attention, _Rotating):
+    def forward(
+        self, qkv: Tensor, rotation: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        inputs = [*self.split(qkv, rotation)]
+        if bias is not None:
+            inputs.append(bias.expand(-1, -1, qkv.shape[1], -1))
+        settings = {"q_num_heads": self.heads, "kv_num_heads": self.heads}
+        settings["is_causal"] = int(self.causal)
+        shape = inputs[0].shape
+        return ops.symbolic("Attention", inputs, {**settings}, dtype=qkv.dtype, shape=shape)
+
+
+class CachedAttention(attention.CachedAttention, _Rotating):
+    def forward(
+        self, qkv: Tensor, slots: Tensor, rotation: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        query, *new = (qkv, None, None) if rotation is None else self.split(qkv, rotation)
+        assert query is not None
+        shape = (*qkv.shape[:2], self.heads * self.keys.info.head_size)
+        outputs = [(qkv.dtype, shape), *_like(self.keys.value, self.values.value)]
+        mixed: Tensor
         mixed, self.keys.value, self.values.value = _attention(
-            self.heads, qkv, slots[:, -1] + 1, outputs, state=state
+            self, query, slots[:, -1] + 1, outputs, new=new, bias=bias
         )
         return mixed
 
 
-class MemoryAttention(layers.MemoryAttention):
+class MemoryAttention(attention.MemoryAttention):
     def steps(self) -> Sequence[Tensor]:
         return ()
 
@@ -91,12 +108,11 @@ class MemoryAttention(layers.MemoryAttention):
         state = self.keys.value, self.values.value
         weights_shape = (rows, self.heads, tokens, bias.shape[3])
         mixed, self.keys.value, self.values.value, weights = _attention(
-            self.heads,
+            self,
             query,
             lengths,
             [*_like(query, *state), (query.dtype, weights_shape)],
-            new=query.new_zeros(rows, 0, width),
-            state=state,
+            new=[query.new_zeros(rows, 0, width)] * 2,
             bias=bias.expand(rows, 1, tokens, -1),
             steps=self.steps(),
             causal=0,
@@ -131,6 +147,26 @@ def _by_blocks(x: Tensor, blocks: Tensor, scale: Tensor, bias: Tensor | None, bl
         block_size=block,
         accuracy_level=4,  # int8 activations
     )
+
+
+class SiLU(nn.SiLU):
+    def forward(self, input: Tensor) -> Tensor:
+        return _fused("QuickGelu", [input], input.shape, alpha=1.0)
+
+
+class Gate(layers.Gate):
+    def forward(self, x: Tensor) -> Tensor:
+        gate, passed = x.chunk(2, dim=-1)
+        return _fused("QuickGelu", [gate], gate.shape, alpha=1.0) * passed
+
+
+class TiedVocabulary(layers.TiedVocabulary):
+    def forward(self, x: Tensor) -> Tensor:
+        """MatMul would need a second copy of the table, transposed."""
+        rows = self.norm(x).flatten(0, -2)
+        inputs, shape = [rows, self.matrix(), self.bias], (rows.shape[0], self.outputs)
+        logits = ops.symbolic("Gemm", inputs, {"transB": 1}, dtype=x.dtype, shape=shape)
+        return logits.reshape(*x.shape[:-1], self.outputs)
 
 
 class QuantizedLinear(quantized.QuantizedLinear):
@@ -182,9 +218,12 @@ class RescoredVocabulary(quantized.RescoredVocabulary):
 
 
 FORMS: Forms = {
-    layers.Attention: Attention,
-    layers.CachedAttention: CachedAttention,
-    layers.MemoryAttention: MemoryAttention,
+    nn.SiLU: SiLU,
+    layers.Gate: Gate,
+    layers.TiedVocabulary: TiedVocabulary,
+    attention.Attention: Attention,
+    attention.CachedAttention: CachedAttention,
+    attention.MemoryAttention: MemoryAttention,
     quantized.Int8MemoryAttention: Int8MemoryAttention,
     quantized.QuantizedLinear: QuantizedLinear,
     quantized.QuantizedVocabulary: QuantizedVocabulary,

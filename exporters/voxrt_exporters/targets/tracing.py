@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from voxrt.errors import ExportError
-from voxrt_exporters.layers import StatefulAttention, StateTensor
+from voxrt_exporters.attention import StatefulAttention, StateTensor
 from voxrt_exporters.spec import Axis, GraphSpec, Input
 
 Forms = Mapping[type[nn.Module], type[nn.Module]]
@@ -23,18 +23,20 @@ def brisk_tracing() -> Iterator[None]:
     torch.fx.config.do_not_emit_stack_traces = True
     gc.set_threshold(100_000, *thresholds[1:])
     try:
-        yield
+        # Choosing a oneDNN kernel would bound a convolution's input at the example's size.
+        with torch.backends.mkldnn.flags(enabled=False):
+            yield
     finally:
         torch.fx.config.do_not_emit_stack_traces = traces
         gc.set_threshold(*thresholds)
 
 
 def use_forms(module: nn.Module, forms: Forms) -> None:
-    """Each form is a subclass with the same weights, so a layer just changes its class. A form
-    that keeps them in another layout has a `pack` method."""
+    """Each form is a subclass with the same weights, so a layer just changes its class. One that
+    must first fetch them, or keeps them in another layout, has a `pack` method."""
     for layer in module.modules():
-        if form := forms.get(type(layer)):
-            layer.__class__ = form
+        if type(layer) not in forms.values():  # as it is if another graph shares it
+            layer.__class__ = forms.get(type(layer), type(layer))
             if pack := getattr(layer, "pack", None):
                 pack()
 
@@ -57,7 +59,7 @@ class Shapes:
 
     def __init__(self, graph: GraphSpec, *, one_row: bool = False) -> None:
         self._dims = {
-            name: torch.export.Dim(name, min=1, max=axis.longest - one_row)
+            name: torch.export.Dim(f"axis_{name}", min=1, max=axis.longest - one_row)
             for name, axis in graph.axes.items()
             if not (one_row and axis == graph.batch)
         }

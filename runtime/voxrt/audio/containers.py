@@ -44,9 +44,7 @@ def open_container(file: BinaryIO, *, block_s: float, trust_wav_size: bool) -> A
     if block_s < 1:  # live input: start at once
         options |= {"probesize": "4096", "analyzeduration": "1"}
     try:
-        container = av.open(
-            _Unnamed(file), "r", container_options=options, metadata_errors="ignore"
-        )
+        container = av.open(_Unnamed(file), "r", container_options=options)
     except av.FFmpegError as error:
         raise AudioError(
             "this is not audio in a known format, or its header is damaged; "

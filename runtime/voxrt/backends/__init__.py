@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from voxrt.arrays import Tensors
+from voxrt.arrays import Ints, Tensors
 from voxrt.errors import BackendError, one_line
 from voxrt.manifest import StateKind
 
@@ -37,6 +37,9 @@ class State(Protocol):
 
     def copy_row(self, source: int, target: int, slots: Mapping[StateKind, int]) -> None:
         """Copy the first `slots[kind]` slots of each kind of state named."""
+
+    def move_slots(self, graph: str, row: int, sources: Ints, targets: Ints) -> None:
+        """Copy slots within a row, in all the state that a graph uses."""
 
 
 class Backend(Protocol):

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from voxrt.arrays import Tensors
-from voxrt.backends import Backend, OpTime, State
+from voxrt.arrays import Ints, Tensors
+from voxrt.backends import Backend, OpTime, State, reporting
 from voxrt.errors import BackendError
 from voxrt.manifest import BATCH_AXIS, GraphInfo, StateKind
 
@@ -25,13 +25,11 @@ class Signature:
             array = inputs[name]
             if array.dtype != self._types[name] or not self._fits(array.shape, info.shape, lengths):
                 shape = f"{info.dtype} [{', '.join(map(str, info.shape))}]"
-                limits = "".join(
-                    f", {axis} = {lengths[axis]}" if axis in lengths else f", {axis} up to {most}"
-                    for axis, most in self._graph.axes.items()
-                )
-                raise self.error(
-                    f"{name} is {array.dtype} {list(array.shape)}, not {shape}{limits}"
-                )
+                for axis, most in self._graph.axes.items():
+                    shape += f", {axis} " + (
+                        f"= {lengths[axis]}" if axis in lengths else f"<= {most}"
+                    )
+                raise self.error(f"{name} is {array.dtype} {list(array.shape)}, not {shape}")
         for name, info in self._graph.inputs.items():
             if info.below is not None:
                 stop = lengths.get(info.below, 0) if isinstance(info.below, str) else info.below
@@ -95,6 +93,11 @@ class _CheckedState:
     def copy_row(self, source: int, target: int, slots: Mapping[StateKind, int]) -> None:
         self._check_rows(source, target)
         self._state.copy_row(source, target, slots)
+
+    def move_slots(self, graph: str, row: int, sources: Ints, targets: Ints) -> None:
+        self._check_rows(row)
+        with reporting(f"cannot move the slots of {graph}"):
+            self._state.move_slots(graph, row, sources, targets)
 
     def _check_rows(self, *rows: int) -> None:
         for row in rows:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from voxrt.arrays import Array, Tensors
+from voxrt.arrays import Array, Ints, Tensors
 from voxrt.backends import EngineOptions, OpTime, choose_provider, reporting
 from voxrt.backends.apple import require_core_ml
 from voxrt.backends.rows import row_by_row
@@ -92,9 +92,17 @@ class CoreMLState:
     def copy_row(self, source: int, target: int, slots: Mapping[StateKind, int]) -> None:
         for name, info in self._backend.manifest.state.items():
             if slots.get(info.kind):
-                with reporting(f"Core ML could not read {name}"):
-                    value = self._state(self._owners[name], source).read_state(name)
-                self._write(name, target, value)
+                self._write(name, target, self._read(name, source))
+
+    def move_slots(self, graph: str, row: int, sources: Ints, targets: Ints) -> None:
+        for name in self._backend.manifest.graphs[graph].uses:
+            value = self._read(name, row)
+            value[:, :, targets] = value[:, :, sources]
+            self._write(name, row, value)
+
+    def _read(self, name: str, row: int) -> Array:
+        with reporting(f"Core ML could not read {name}"):
+            return self._state(self._owners[name], row).read_state(name)
 
     def _write(self, name: str, row: int, value: Array) -> None:
         """A state can only be written whole, and from float32."""

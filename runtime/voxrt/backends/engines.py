@@ -23,6 +23,7 @@ ENGINES = {
     "executorch": _EXECUTORCH,
     "executorch-coreml": _EXECUTORCH,
     "coreml": Engine("coreml", "CoreMLBackend", "coremltools"),
+    "ggml": Engine("ggml", "GgmlBackend", "ggml"),
 }
 """By target. The first is the default."""
 DEFAULT_TARGET = next(iter(ENGINES))

@@ -9,7 +9,6 @@ import functools
 import importlib.util
 import sys
 from importlib import metadata
-from typing import TYPE_CHECKING
 
 from voxrt.arrays import Array, Tensors
 from voxrt.backends import EngineOptions, OpTime, choose_provider, reporting
@@ -17,9 +16,6 @@ from voxrt.backends.apple import require_core_ml
 from voxrt.backends.host_state import HostState
 from voxrt.bundle import Bundle
 from voxrt.errors import BackendError, PlatformError
-
-if TYPE_CHECKING:
-    pass
 
 VERSION = "1.5.1"
 """The release that the binding is built against. Its C++ interface changes between releases."""
@@ -93,10 +89,8 @@ class ExecuTorchBackend:
 
 class ExecuTorchState(HostState):
     def __init__(self, backend: ExecuTorchBackend, rows: int) -> None:
-        super().__init__(backend.manifest.state, rows)
+        super().__init__(backend.manifest.state, backend.manifest.graphs, rows)
         self._backend = backend
 
     def run(self, graph: str, inputs: Tensors, rows: range) -> Tensors:
-        info = self._backend.manifest.graphs[graph]
-        state = [self.arrays[name][rows.start : rows.stop] for name in (*info.uses, *info.fills)]
-        return self._backend.run(graph, inputs, state)
+        return self._backend.run(graph, inputs, list(self.rows_of(graph, rows).values()))

@@ -104,7 +104,7 @@ class OnnxBackend:
 
 class OnnxState(HostState):
     def __init__(self, backend: OnnxBackend, rows: int) -> None:
-        super().__init__(backend.manifest.state, rows)
+        super().__init__(backend.manifest.state, backend.manifest.graphs, rows)
         self._backend = backend
         self._bindings: dict[tuple[str, range], ort.IOBinding] = {}
 

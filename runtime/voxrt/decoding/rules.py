@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from voxrt.arrays import Floats, log_softmax
-from voxrt.manifest import TokensInfo
+from voxrt.manifest import TimestampsInfo, TokensInfo
 
 _MAX_PERIOD = 40
 
@@ -28,21 +28,28 @@ class SpeechRules:
     def __call__(self, logits: Floats, tokens: Sequence[int]) -> None:
         ids = self._ids
         logits[self._suppress] = -np.inf
+        ending = logits[[ids.end, *ids.other_ends]].max()
+        first, stop = ids.text
+        logits[:first] = -np.inf
+        if self._timestamp_frames is None or ids.timestamps is None:
+            logits[stop:] = -np.inf
+        else:
+            logits[stop : ids.timestamps.first] = -np.inf
+            logits[ids.timestamps.first + self._timestamp_frames + 1 :] = -np.inf
+        logits[ids.end] = ending
         if not tokens:
             logits[self._suppress_first] = -np.inf
-        if self._timestamp_frames is None:
-            logits[ids.end + 1 :] = -np.inf
-        else:
-            logits[ids.end + 1 : ids.first_timestamp] = -np.inf
-            logits[ids.first_timestamp + self._timestamp_frames + 1 :] = -np.inf
-            self._order_timestamps(logits, tokens)
+        if self._timestamp_frames is not None and ids.timestamps:
+            self._order_timestamps(logits, tokens, ids.timestamps)
 
-    def _order_timestamps(self, logits: Floats, tokens: Sequence[int]) -> None:
+    def _order_timestamps(
+        self, logits: Floats, tokens: Sequence[int], info: TimestampsInfo
+    ) -> None:
         """Text comes as <start> text <end>, and time never runs backwards."""
-        end, first = self._ids.end, self._ids.first_timestamp
+        end, first = self._ids.end, info.first
         if not tokens:
             logits[:first] = -np.inf
-            logits[first + self._ids.max_initial_timestamp + 1 :] = -np.inf
+            logits[first + info.max_initial + 1 :] = -np.inf
             return
         stamps = [token for token in tokens if token >= first]
         if tokens[-1] < first:  # inside a segment, which must have some length

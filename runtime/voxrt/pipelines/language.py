@@ -2,13 +2,12 @@
 
 import difflib
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from voxrt.arrays import Floats, log_softmax
 from voxrt.errors import OptionError
-from voxrt.manifest import TokensInfo
 
 _FULL_WEIGHT_S = 4.0  # a shorter stretch of speech counts for less, in proportion
 _SURE = 0.9
@@ -16,11 +15,16 @@ _ENOUGH_S = 30.0
 _FADED_NATS = 7.5  # still sure among a hundred languages
 
 
-def allowed_languages(ids: TokensInfo, language: str | Sequence[str] | None) -> list[str]:
-    """The codes for a code, an English name, a tag such as pt-BR, a list of those, or None."""
+def allowed_languages(
+    every: Collection[str], names: Mapping[str, str], language: str | Sequence[str] | None
+) -> list[str]:
+    """The codes for a code, an English name, a tag such as pt-BR, a list of those, or None.
+
+    every: the model's codes. names: the code for each name, in lower case.
+    """
     if language is None or language == "auto":
-        return list(ids.languages)
-    known = {code: code for code in ids.languages} | ids.language_names
+        return list(every)
+    known = {code: code for code in every} | dict(names)
     codes = []
     for given in [language] if isinstance(language, str) else language:
         key = given.strip().lower()
@@ -28,7 +32,7 @@ def allowed_languages(ids: TokensInfo, language: str | Sequence[str] | None) -> 
             close = difflib.get_close_matches(key, known, n=1, cutoff=0.7)
             hint = f"did you mean {close[0]!r}? It" if close else "it"
             raise OptionError(
-                f"this model has no language {given!r}; {hint} has {', '.join(ids.languages)}"
+                f"this model has no language {given!r}; {hint} has {', '.join(every)}"
             )
         codes.append(code)
     if not codes:

@@ -5,20 +5,15 @@ takes only a step or two more than the new words need.
 """
 
 from dataclasses import replace
-from types import TracebackType
-from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from voxrt.arrays import Floats
-from voxrt.audio.files import open_array
-from voxrt.audio.samples import Converter
 from voxrt.audio.vad import Frames, VoiceDetector
 from voxrt.audio.windows import PAD_S, Window
-from voxrt.errors import OptionError
 from voxrt.pipelines.options import SpeechOptions
 from voxrt.pipelines.recognizer import Recognizer
+from voxrt.pipelines.stream import FINAL_PAUSE_S, Stream
 from voxrt.pipelines.utterance import Utterance
 from voxrt.results import Update
 from voxrt.timing import stage
@@ -26,23 +21,15 @@ from voxrt.timing import stage
 PASS_EVERY_S = 0.19  # of new audio, at the least
 FIRST_GUESS_S = 0.3  # of speech; on less, the model tends to invent a phrase
 BREATH_S = 0.35  # a pause this long commits the likely words before it
-FINAL_PAUSE_S = 1.0  # and this long, all of them and their punctuation
 LONGEST_S = 15.0  # the most audio that one pass reads
 
 
-class Stream:
-    """One live stream. Feed it from one thread at a time.
-
-    A call to `feed` makes at most one guess, however long its chunk. So a caller that falls
-    behind and feeds all that is waiting catches up by skipping guesses, and loses no audio.
-    """
-
+class RereadingStream(Stream):
     def __init__(
         self, recognizer: Recognizer, detector: VoiceDetector, rate: int, options: SpeechOptions
     ) -> None:
         front_end = recognizer.info.front_end
-        self._rate = rate
-        self._converter = Converter(rate, front_end.sample_rate)
+        super().__init__(rate, front_end.sample_rate)
         self._detector = detector
         self._mel = recognizer.front_end.stream()
         self._hop_s = front_end.hop_samples / front_end.sample_rate
@@ -54,55 +41,27 @@ class Stream:
         self._first_mel = 0  # the index in the whole stream of self._log_mel[0]
         self._read_to_s = 0.0
         self._settled_to_s = 0.0  # speech that ends before this has been read to its end
-        self._tentative = ""
-        self._finished = False
 
     @property
     def language(self) -> str | None:
-        """The language given, or the one heard most recently."""
         return self._utterance.language
 
     @property
     def speaking(self) -> bool:
-        """Whether speech has begun that no pause has ended yet."""
         return bool(self._held.frames.speech.any())
 
-    def feed(self, chunk: ArrayLike, *, guess: bool = True) -> list[Update]:
-        """Add audio, and return what that changed.
-
-        chunk: any number of samples, [N] or [N, channels], float (-1..1) or integer PCM.
-        guess: False saves time by reading only where the speaker pauses.
-        """
-        if self._finished:
-            raise OptionError("this stream has finished; start another with model.stream()")
-        updates = []
-        for block, _ in open_array(chunk, self._rate).blocks:
-            self._hear(self._converter.push(block))
-            updates += self._close_utterances(last=False)
-        updates += self._read_open_utterance(guess=guess)
-        return self._changes(updates)
-
-    def finish(self) -> list[Update]:
-        """End the audio, and commit the last words."""
-        if self._finished:
-            return []
-        self._finished = True
-        self._hear(self._converter.finish())
-        self._hold(self._detector.finish(), self._mel.finish())
-        return self._changes(self._close_utterances(last=True))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
-        self._utterance.release()
-
-    def _hear(self, samples: Floats) -> None:
+    def _hear(self, samples: Floats) -> list[Update]:
         with stage("mel"):
             log_mel = self._mel.push(samples)
         self._hold(self._detector.push(samples), log_mel)
+        return self._close_utterances(last=False)
+
+    def _end(self) -> list[Update]:
+        self._hold(self._detector.finish(), self._mel.finish())
+        return self._close_utterances(last=True)
+
+    def _release(self) -> None:
+        self._utterance.release()
 
     def _hold(self, frames: Frames, log_mel: Floats) -> None:
         if len(frames):
@@ -149,7 +108,7 @@ class Stream:
                 return updates
             self._drop(stop)
 
-    def _read_open_utterance(self, *, guess: bool) -> list[Update]:
+    def _catch_up(self, *, guess: bool) -> list[Update]:
         held = self._held
         spoken = np.flatnonzero(held.frames.speech)
         if not len(spoken):
@@ -173,11 +132,3 @@ class Stream:
         if (cut_s := self._utterance.shorten(held)) is not None:
             self._drop(held.count(cut_s - held.start_s))
         return [update]
-
-    def _changes(self, updates: list[Update]) -> list[Update]:
-        changes = []
-        for update in updates:
-            if update.committed or update.words or update.tentative != self._tentative:
-                changes.append(update)
-            self._tentative = update.tentative
-        return changes

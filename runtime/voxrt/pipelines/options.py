@@ -1,7 +1,7 @@
 """What a caller can ask of speech recognition."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, fields
 from typing import Literal, TypeAlias
 
 from voxrt.errors import OptionError
@@ -19,6 +19,8 @@ class SpeechOptions:
     language: str | Sequence[str] | None = None
     task: Task = "transcribe"
     prompt: str = ""
+    script: str | None = None
+    delay_ms: int | None = None
     beam_size: int = 1
     temperature: float = 0.0
     seed: int = 0
@@ -41,3 +43,8 @@ class SpeechOptions:
                 f"the prompt has {len(self.prompt)} characters; "
                 f"shorten it to at most {MAX_PROMPT_CHARACTERS}"
             )
+
+    def refuse_all_but(self, supported: Collection[str]) -> None:
+        for option in fields(self):
+            if option.name not in supported and getattr(self, option.name) != option.default:
+                raise OptionError(f"this model has no use for {option.name}; leave it out")

@@ -62,7 +62,7 @@ def read(
             count -= loop[1] - loop[0]
         tokens = prefix.tokens + best.tokens[:count]
         logprobs = prefix.logprobs + best.logprobs[:count]
-        text = [index for index, token in enumerate(tokens) if token < recognizer.ids.end]
+        text = [index for index, token in enumerate(tokens) if token in recognizer.text_tokens]
         if not text:
             return Reading(search, tokens, logprobs, [], [], window.speech_s)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from voxrt.arrays import Floats, log_softmax
+from voxrt.arrays import Array, Floats, Tensors, log_softmax
 from voxrt.audio.mel import FrontEnd
 from voxrt.audio.windows import Window
 from voxrt.backends import Backend
@@ -14,9 +14,9 @@ from voxrt.decoding.cursor import MASKED, Cursor, Memory
 from voxrt.decoding.rules import SpeechRules, repeated_tail
 from voxrt.decoding.search import Hypothesis, Search
 from voxrt.errors import OptionError
-from voxrt.manifest import EncoderDecoderSpeech
+from voxrt.manifest import EncoderDecoderSpeech, PaddingInfo
 from voxrt.pipelines.language import LanguageEvidence, allowed_languages
-from voxrt.pipelines.options import SpeechOptions, Task
+from voxrt.pipelines.options import SpeechOptions
 from voxrt.text.vocabulary import Vocabulary
 from voxrt.timing import stage
 
@@ -25,6 +25,9 @@ MAX_TOKENS_PER_S = 45
 MAX_REPEATED_TOKENS_PER_S = 8  # and "no, no, no" under this
 # Whisper's own test for a window with no speech.
 NO_SPEECH_PROBABILITY, NO_SPEECH_LOGPROB = 0.6, -1.0
+HESITANT_LOGPROB = -0.5
+_ALWAYS_OFFERED = ("language", "task", "beam_size", "temperature", "seed", "word_times", "vad")
+_USUAL = SpeechOptions()
 
 
 class Recognizer:
@@ -41,11 +44,14 @@ class Recognizer:
         self.ids = info.tokens
         self.capacity = capacity
         self.front_end = FrontEnd(info.front_end, path_of(info.front_end.file))
+        context, padding = self.ids.context, info.window.padding
         self.vocabulary = Vocabulary(
-            path_of(self.ids.vocabulary_file), path_of(self.ids.tokenizer_file)
+            path_of(self.ids.vocabulary_file), path_of(context.tokenizer_file) if context else None
         )
-        with np.load(path_of(info.window.padding_file)) as padding:
-            self._padding_groups, self._padding = padding["groups"], padding["encoded"]
+        self.text_tokens = range(*self.ids.text)
+        if padding:
+            with np.load(path_of(padding.file)) as summary:
+                self._padding_groups, self._padding = summary["groups"], summary["encoded"]
         self._backend = backend
         hop_s = info.front_end.hop_samples / info.front_end.sample_rate
         self.frame_s = hop_s * info.window.mel_frames_per_frame
@@ -60,33 +66,60 @@ class Recognizer:
             raise OptionError(
                 f"this model cannot {options.task}; it can {' and '.join(self.ids.tasks)}"
             )
+        ids = self.ids
+        offered = {
+            "prompt": ids.context,
+            "script": ids.scripts,
+            "timestamp_tokens": ids.timestamps,
+            "full_window": self.info.window.padding,
+        }
+        options.refuse_all_but([*_ALWAYS_OFFERED, *filter(offered.get, offered)])
+        if options.script is not None and options.script not in ids.scripts:
+            raise OptionError(
+                f"there is no script {options.script!r}; choose from {', '.join(ids.scripts)}"
+            )
         self.context(options.prompt)
-        return LanguageEvidence(allowed_languages(self.ids, options.language))
+        codes = allowed_languages(ids.languages, ids.language_names, options.language)
+        return LanguageEvidence(codes)
 
     def encode(self, log_mel: Floats, *, full: bool = False) -> Memory:
-        """Encode up to a window of log-mel frames [F, M].
-
-        Unless `full`, the silence that would fill the window is not encoded. The bundle's summary
-        of it takes its place, each group weighted in attention by the frames it stands for.
-        """
-        window, groups = self.info.window, self._padding_groups
-        audio_frames = min(-(-len(log_mel) // window.mel_frames_per_frame), window.frames)
-        frames = max(audio_frames + window.margin_frames, window.min_frames)
-        frames = window.frames if full else min(frames, window.frames)
+        """Encode up to a window of log-mel frames [F, M]."""
+        window = self.info.window
+        log_mel = log_mel[: window.frames * window.mel_frames_per_frame]
+        frames = max(-(-len(log_mel) // window.mel_frames_per_frame), 1)
         with stage("encode"):
-            counts = np.bincount(groups[frames:], minlength=len(self._padding))
-            used = counts > 0
-            bias = np.full(len(counts), MASKED, np.float32)
-            bias[used] = np.log(counts[used])
-            features = self.front_end.features(log_mel, frames * window.mel_frames_per_frame)
-            outputs = self._backend.run(
-                "encoder", {"features": features[None], "padding_bias": bias}
-            )
-            return Memory(
-                np.concatenate([outputs["encoded"], self._padding[None, used]], axis=1),
-                np.concatenate([np.zeros(frames, np.float32), bias[used]]),
-                audio_frames,
-            )
+            if window.padding:
+                return self._encode_padded(log_mel, frames, window.padding, full=full)
+            encoded = self._run_encoder(log_mel, frames, len(log_mel))
+            return Memory(encoded, np.zeros(frames, np.float32), frames)
+
+    def _encode_padded(
+        self, log_mel: Floats, audio_frames: int, padding: PaddingInfo, *, full: bool
+    ) -> Memory:
+        """Unless `full`, the silence that would fill the window is not encoded. The bundle's
+        summary of it takes its place, each group weighted by the frames that it stands for."""
+        frames = max(audio_frames + padding.margin_frames, padding.min_frames)
+        frames = self.info.window.frames if full else min(frames, self.info.window.frames)
+        counts = np.bincount(self._padding_groups[frames:], minlength=len(self._padding))
+        used = counts > 0
+        bias = np.full(len(counts), MASKED, np.float32)
+        bias[used] = np.log(counts[used])
+        whole = frames * self.info.window.mel_frames_per_frame
+        encoded = self._run_encoder(log_mel, frames, whole, padding_bias=bias)
+        return Memory(
+            np.concatenate([encoded, self._padding[None, used]], axis=1),
+            np.concatenate([np.zeros(frames, np.float32), bias[used]]),
+            audio_frames,
+        )
+
+    def _run_encoder(self, log_mel: Floats, frames: int, length: int, **more: Array) -> Floats:
+        features = self.front_end.features(log_mel, frames * self.info.window.mel_frames_per_frame)
+        inputs: Tensors = {
+            "features": features[None],
+            "lengths": np.array([length], np.int64),
+            **more,
+        }
+        return self._backend.run("encoder", inputs)["encoded"]
 
     def weigh_language(
         self, cursor: Cursor, memory: Memory, evidence: LanguageEvidence, speech_s: float
@@ -107,14 +140,18 @@ class Recognizer:
             raise OptionError(f"the prompt has {len(tokens)} tokens; shorten it to at most {room}")
         return tokens
 
-    def prompt(self, language: str, task: Task, *, timestamps: bool = False) -> list[int]:
-        slots = {
-            "language": self.ids.languages[language],
-            "task": self.ids.tasks[task],
-            "no_timestamps": None if timestamps else self.ids.no_timestamps,
+    def prompt(self, language: str, options: SpeechOptions = _USUAL) -> list[int]:
+        ids = self.ids
+        untimed = not options.timestamp_tokens
+        slots: dict[str, Sequence[int | None]] = {
+            "language": [ids.languages[language]],
+            "text_language": [ids.languages.get("en" if options.task == "translate" else language)],
+            "task": [ids.tasks[options.task]],
+            "script": ids.scripts[options.script or next(iter(ids.scripts))] if ids.scripts else [],
+            "no_timestamps": [ids.timestamps.off] if ids.timestamps and untimed else [],
         }
-        tokens = [slots[item] if isinstance(item, str) else item for item in self.ids.prompt]
-        return [token for token in tokens if token is not None]
+        parts = (slots[item] if isinstance(item, str) else [item] for item in ids.prompt)
+        return [token for part in parts for token in part if token is not None]
 
     def search(
         self,
@@ -132,14 +169,14 @@ class Recognizer:
         prefix: text at the start of the window, which the search continues.
         allow_repeats: stop at more repetition than the audio has time for, not at the first.
         """
-        before = [self.ids.context_start, *context] if context else []
-        start = self.prompt(language, options.task, timestamps=options.timestamp_tokens)
+        before = [self.ids.context.start, *context] if context and self.ids.context else []
+        start = self.prompt(language, options)
         prompt = [*before, *start, *prefix]
         duration_s = memory.audio_frames * self.frame_s
         repeats = 10 + int(MAX_REPEATED_TOKENS_PER_S * duration_s * allow_repeats)
 
         def loops(hypothesis: Hypothesis) -> bool:
-            text = [token for token in hypothesis.tokens if token < self.ids.end]
+            text = [token for token in hypothesis.tokens if token in self.text_tokens]
             return repeated_tail(text, times=3, length=repeats) is not None
 
         return Search(
@@ -157,10 +194,12 @@ class Recognizer:
             temperature=options.temperature,
             seed=options.seed,
             draft=draft,
-            probe=len(before),
+            probe=None if self.ids.no_speech is None else len(before),
         )
 
     def doubts_speech(self, search: Search) -> bool:
+        if self.ids.no_speech is None:  # a model that cannot say so shows it by hesitating
+            return search.best.mean_logprob < HESITANT_LOGPROB
         probability = math.exp(log_softmax(search.probed)[self.ids.no_speech])
         return probability > NO_SPEECH_PROBABILITY
 

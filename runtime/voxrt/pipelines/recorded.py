@@ -47,6 +47,10 @@ class RecordedTranscriber:
         self._waiting: deque[_Job] = deque()
         self._running: dict[Search, _Job] = {}
 
+    @property
+    def language(self) -> str | None:
+        return self.evidence.result
+
     def __iter__(self) -> Iterator[tuple[list[Segment], float]]:
         self._detect_language()
         for search in decode(self._cursor, self._next_search, beam_size=self._options.beam_size):
@@ -133,7 +137,8 @@ class RecordedTranscriber:
 
     def _stamped_segments(self, reading: Reading, window: Window) -> list[Segment]:
         """The segments that the model marked out with its timestamp tokens."""
-        first = self._recognizer.ids.first_timestamp
+        assert self._recognizer.ids.timestamps
+        first = self._recognizer.ids.timestamps.first
         stamps = [
             (index, min((token - first) * self._recognizer.frame_s, window.duration_s))
             for index, token in enumerate(reading.tokens)

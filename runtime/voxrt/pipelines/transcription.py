@@ -1,20 +1,24 @@
 """One recording on its way from blocks of samples to segments."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
+from typing import Protocol
 
 from voxrt.arrays import Floats
 from voxrt.audio.files import AudioSource
 from voxrt.audio.samples import Converter
-from voxrt.audio.vad import VoiceDetector
-from voxrt.audio.windows import Window, WindowCutter
 from voxrt.errors import AudioError
-from voxrt.pipelines.options import SpeechOptions
-from voxrt.pipelines.recognizer import Recognizer
-from voxrt.pipelines.recorded import RecordedTranscriber
 from voxrt.results import Segment, Transcript
 from voxrt.timing import stage
+
+
+class Transcriber(Protocol):
+    @property
+    def language(self) -> str | None: ...
+
+    def __iter__(self) -> Iterator[tuple[list[Segment], float]]:
+        """Segments in order, with the time reached."""
 
 
 class Transcription:
@@ -25,18 +29,16 @@ class Transcription:
 
     def __init__(
         self,
-        recognizer: Recognizer,
-        detector: VoiceDetector,
         source: AudioSource,
-        options: SpeechOptions,
+        rate: int,
+        start: Callable[[Iterator[Floats]], Transcriber],
         name: str = "",
     ) -> None:
-        self._recognizer = recognizer
-        self._detector = detector
+        """start: takes mono samples at `rate`."""
         self._source = source
         self._name = name
-        self._rate = recognizer.info.front_end.sample_rate
-        self._transcriber = RecordedTranscriber(recognizer, self._windows(), options)
+        self._rate = rate
+        self._transcriber = start(self._samples())
         self._damage: AudioError | None = None
         self._read_s = 0.0
         self.expected_s = source.duration_s
@@ -47,7 +49,7 @@ class Transcription:
     @property
     def language(self) -> str | None:
         """Known once the first segment has come."""
-        return self._transcriber.evidence.result
+        return self._transcriber.language
 
     @property
     def duration(self) -> float:
@@ -73,14 +75,6 @@ class Transcription:
             error.transcript = Transcript(tuple(segments), self.language, self.duration)
             raise
         return Transcript(tuple(segments), self.language, self.duration)
-
-    def _windows(self) -> Iterator[Window]:
-        detector = self._detector
-        frame_s = self._recognizer.info.vad.frame_samples / self._rate
-        cutter = WindowCutter(Window(detector.no_frames(), 0.0, frame_s), self._recognizer.window_s)
-        for samples in self._samples():
-            yield from cutter.push(detector.push(samples))
-        yield from cutter.push(detector.finish(), last=True)
 
     def _samples(self) -> Iterator[Floats]:
         converter, current_rate = Converter(self._rate, self._rate), self._rate

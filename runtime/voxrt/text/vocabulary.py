@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 class Vocabulary:
     """Decoding reads a table of bytes, so the tokenizer loads only if there is text to encode."""
 
-    def __init__(self, table_path: Path, tokenizer_path: Path) -> None:
+    def __init__(self, table_path: Path, tokenizer_path: Path | None = None) -> None:
         with np.load(table_path) as table:
             self._data: bytes = table["data"].tobytes()
             self._offsets = table["offsets"]
         self._tokenizer_path = tokenizer_path
 
     def __len__(self) -> int:
-        """The number of text tokens. Higher ids are control tokens."""
+        """One past the last text token."""
         return len(self._offsets) - 1
 
     def piece(self, token: int) -> bytes:

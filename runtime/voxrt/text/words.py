@@ -29,7 +29,7 @@ def split_words(pieces: Sequence[bytes]) -> list[tuple[str, range]]:
         text += decoder.decode(piece)
         if decoder.getstate()[0] and index < len(pieces) - 1:
             continue  # in the middle of a character
-        if text and words and not (_starts_word(text) and words[-1][0].strip()):
+        if text and words and not (starts_word(text) and words[-1][0].strip()):
             previous, tokens = words.pop()
             text, first = previous + text, tokens.start
         if text:
@@ -38,7 +38,7 @@ def split_words(pieces: Sequence[bytes]) -> list[tuple[str, range]]:
     return [word for word in words if word[0].strip()]
 
 
-def _starts_word(text: str) -> bool:
+def starts_word(text: str) -> bool:
     return text[0].isspace() or (is_unspaced(text[0]) and unicodedata.category(text[0]) == "Lo")
 
 
