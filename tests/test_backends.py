@@ -44,7 +44,7 @@ def loaded(name, seeded):
 
 @pytest.fixture(scope="module")
 def recognizer(loaded):
-    return loaded._pipeline.recognizer
+    return loaded._speech().recognizer
 
 
 @pytest.fixture(scope="module")

@@ -55,7 +55,7 @@ def greedy(recognizer, memory, count):
 @pytest.mark.parametrize(("layout", "name"), EXACT)
 def test_features_encoder_and_tokens_match_the_reference(layouts, layout, name, seconds):
     source, bundles = layouts[layout]
-    recognizer, audio = load(bundles[name])._pipeline.recognizer, SPEECH[: int(seconds * 16000)]
+    recognizer, audio = load(bundles[name])._speech().recognizer, SPEECH[: int(seconds * 16000)]
     inputs, log_mel = reference_inputs(layout, audio), recognizer.front_end.log_mel(audio)
     expected = inputs["input_features"][0]
     np.testing.assert_allclose(
@@ -74,7 +74,7 @@ def test_features_encoder_and_tokens_match_the_reference(layouts, layout, name, 
 
 @pytest.mark.parametrize(("layout", "name"), EXACT[:2])
 def test_the_tokens_depend_on_the_audio(layouts, layout, name):
-    recognizer = load(layouts[layout][1][name])._pipeline.recognizer
+    recognizer = load(layouts[layout][1][name])._speech().recognizer
     memories = (recognizer.encode(recognizer.front_end.log_mel(x)) for x in (LIGHTS, LIBRARY))
     first, second = (greedy(recognizer, memory, 25)[1] for memory in memories)
     assert np.mean(np.not_equal(first, second)) > 0.5
@@ -95,7 +95,7 @@ def test_frames_past_the_length_are_inert(layouts, layout, name):
 
 def test_the_saved_core_ml_decoder_matches_over_cached_steps(layouts):
     source, bundles = layouts["bodhan"]
-    recognizer = load(bundles["coreml-fp16"])._pipeline.recognizer
+    recognizer = load(bundles["coreml-fp16"])._speech().recognizer
     tokens = [*recognizer.prompt("hi"), *range(1200, 1224)]
     cursor = recognizer.new_cursor(1)
     cursor.start(0, recognizer.encode(recognizer.front_end.log_mel(LIGHTS)))
@@ -107,7 +107,7 @@ def test_the_saved_core_ml_decoder_matches_over_cached_steps(layouts):
 
 def test_prompts(layouts):
     indic = load(layouts["bodhan"][1]["ggml-fp32"])
-    prompt, hindi = indic._pipeline.recognizer.prompt, 20
+    prompt, hindi = indic._speech().recognizer.prompt, 20
     assert prompt("hi") == [7, 4, 18, hindi, hindi, 5, 9, 11, 13, 15]
     assert prompt("hi", SpeechOptions(script="mixed"))[6:8] == [8, 11]
     assert prompt("hi", SpeechOptions(script="romanised"))[6:8] == [9, 10]
@@ -118,7 +118,7 @@ def test_prompts(layouts):
     ]:
         with pytest.raises(voxrt.OptionError, match=cause):
             indic.transcribe(SAMPLE, **options)
-    nvidia = load(layouts["nvidia"][1]["onnx-fp32"])._pipeline.recognizer
+    nvidia = load(layouts["nvidia"][1]["onnx-fp32"])._speech().recognizer
     german, english = 17, 18
     assert nvidia.prompt("de", SpeechOptions(task="translate")) == [
         7,
@@ -136,9 +136,9 @@ def test_prompts(layouts):
 
 def test_long_audio_is_cut_and_its_language_detected(layouts, monkeypatch):
     model, lengths = load(layouts["bodhan"][1]["ggml-fp32"]), []
-    encode = model._pipeline.recognizer.encode
+    encode = model._speech().recognizer.encode
     monkeypatch.setattr(
-        model._pipeline.recognizer,
+        model._speech().recognizer,
         "encode",
         lambda x, **more: lengths.append(len(x)) or encode(x, **more),
     )

@@ -103,7 +103,7 @@ def test_compiled_models_are_kept_between_launches(seeded, tmp_path, monkeypatch
     monkeypatch.setattr(ct.models.utils, "compile_model", compile_model)
     monkeypatch.setattr(ct.models, "CompiledMLModel", open_compiled)
     voxrt.load(bundle)
-    recognizer = voxrt.load(bundle, provider="ane")._pipeline.recognizer
+    recognizer = voxrt.load(bundle, provider="ane")._speech().recognizer
     assert np.isfinite(recognizer.encode(recognizer.front_end.log_mel(LIGHTS)).encoded).all()
     assert len(compiled) == 3 and len({path for path, _ in opened}) == 3
     assert (opened[0][1], opened[-1][1]) == (ct.ComputeUnit.ALL, ct.ComputeUnit.CPU_AND_NE)

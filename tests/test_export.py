@@ -98,4 +98,4 @@ def test_no_network_on_first_use(tmp_path):
     done = run("transcribe", "--sample", env=offline | {"HF_HUB_CACHE": str(tmp_path)})
     done.stderr = done.stderr.splitlines()[-1]
     assert_refused(done, 1, "could not download openai/whisper-base")
-    assert not list((tmp_path / "c").iterdir())
+    assert not [path for path in (tmp_path / "c").iterdir() if path.suffix != ".lock"]

@@ -67,7 +67,7 @@ def expected(checkpoint, speech):
 
 
 def streamed(model, chunks, delay=6):
-    tokens = Tokens(model._pipeline.model, delay)
+    tokens = Tokens(model._speech().model, delay)
     return [token for chunk in chunks for token, _ in tokens.push(chunk)] + [
         token for token, _ in tokens.finish()
     ]
@@ -118,7 +118,7 @@ def test_other_delays(checkpoint, bundles, delay):
 @pytest.mark.parametrize("name", EXACT + ROUNDED)
 def test_positions_stay_exact_after_a_month(bundles, name):
     """Attention depends on distances alone, so a late start must change nothing."""
-    model = load(bundles[name])._pipeline.model
+    model = load(bundles[name])._speech().model
     audio = np.random.default_rng(0).standard_normal((200, 96), np.float32)
 
     def last_logits(start):
@@ -181,7 +181,7 @@ def test_a_missing_tensor_is_named_as_the_file_would(checkpoint, tmp_path):
 
 
 def test_tokens_become_timed_words(bundles):
-    model = load(bundles["ggml-fp32"])._pipeline.model
+    model = load(bundles["ggml-fp32"])._speech().model
     stream = SynchronousStream(model, 6, 16000, None)
     stream._heard_s = 10.0
     the, split = 1256, [1000 + byte for byte in " é.".encode()]

@@ -32,7 +32,7 @@ def test_an_english_only_model_in_a_pickled_file(tmp_path):
     weights.unlink()
     model = voxrt.load(voxrt_exporters.export(checkpoint, tmp_path / "out", precision="fp32"))
     ids = model.bundle.manifest.pipeline.tokens
-    assert model._pipeline.recognizer.prompt("en") == [ids.end + 1, ids.timestamps.off]
+    assert model._speech().recognizer.prompt("en") == [ids.end + 1, ids.timestamps.off]
     assert model.transcribe(SAMPLE[:24000]).language == "en"
     with pytest.raises(OptionError, match="no language 'de'"):
         model.transcribe(SAMPLE, language="de")
@@ -76,7 +76,7 @@ def test_a_bad_checkpoint_is_named(seeded_checkpoint, tmp_path, damage, cause):
 
 
 def test_a_prompt_cannot_smuggle_control_tokens(seeded_bundle):
-    vocabulary = voxrt.load(seeded_bundle)._pipeline.recognizer.vocabulary
+    vocabulary = voxrt.load(seeded_bundle)._speech().recognizer.vocabulary
     text = " the <|endoftext|> 語😀"
     assert vocabulary.decode(vocabulary.encode(text)) == text
 
@@ -86,7 +86,7 @@ def assert_same_greedy_tokens(bundle, clips):
     name = voxrt.load(bundle).bundle.manifest.source.name
     reference = transformers.WhisperForConditionalGeneration.from_pretrained(name)
     extractor = transformers.WhisperFeatureExtractor.from_pretrained(name)
-    recognizer = voxrt.load(bundle)._pipeline.recognizer
+    recognizer = voxrt.load(bundle)._speech().recognizer
     for audio in clips:
         memory = recognizer.encode(recognizer.front_end.log_mel(audio), full=True)
         search = recognizer.search(memory, "en", SpeechOptions(), allow_repeats=True)

@@ -4,8 +4,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from voxrt.audio.vad import Frames
-from voxrt.audio.windows import CUT_RANGE_S, SHORTEST_TAIL_S, Window, WindowCutter
+from voxrt.audio.vad import Frames, VoiceDetector
+from voxrt.audio.windows import CUT_RANGE_S, SHORTEST_TAIL_S, WindowCutter
+from voxrt.manifest import VadInfo
 
 FRAME_S = 0.032
 
@@ -14,7 +15,7 @@ def cut(speech, splits=()):
     """Each window as (first frame, frames)."""
     numbered = np.arange(len(speech), dtype=np.float32)[:, None] * 1e-6 + 0.1
     frames = Frames(numbered, speech.astype(np.float32), speech)
-    cutter = WindowCutter(Window(frames[:0], 0.0, FRAME_S), 30.0)
+    cutter = WindowCutter(VoiceDetector(VadInfo("", 1, 1, 1), None), 1 / FRAME_S, 30.0)
     edges = [0, *sorted(splits), None]
     windows = [w for a, b in itertools.pairwise(edges) for w in cutter.push(frames[a:b])]
     windows += cutter.push(frames[:0], last=True)

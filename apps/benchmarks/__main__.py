@@ -1,10 +1,8 @@
 """Runs voxrt beside its peers, and prints Markdown tables. See docs/performance.md."""
 
 import argparse
-import itertools
 import statistics
 import sys
-from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -14,6 +12,7 @@ import voxrt
 from benchmarks import local_agreement, soak
 from benchmarks.engines import PEER_MODELS, Setup, Worker, run_livekit
 from benchmarks.speech import SAMPLE_RATE, Recording, error_rate, recordings
+from benchmarks.tables import print_table
 from voxrt.audio.files import open_array
 from voxrt_apps.commands.model_options import ensure_bundle
 from voxrt_apps.profiler.machine import describe_machine, peak_memory_mb
@@ -23,12 +22,6 @@ from voxrt_apps.profiler.words import WordClock
 
 _GROUPS = {"clips": "en", "multi": "multi", "long": "long"}
 _COLD_STARTS = 5
-
-
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print(f"\n{title}\n")
-    for row in itertools.chain([header, ["---"] * len(header)], rows):
-        print(f"| {' | '.join(row)} |", flush=True)
 
 
 def recorded(setup: Setup, engines: list[str], title: str, spoken: list[Recording]) -> None:

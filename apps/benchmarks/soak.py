@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from benchmarks.speech import SAMPLE_RATE, Recording
-from voxrt import SpeechModel
+from voxrt import Model
 from voxrt_apps.profiler.machine import peak_memory_mb
 
 HEADER = ["minutes", "words", "word end to its times, p50 s", "CPU s per s", "peak MB"]
@@ -15,7 +15,7 @@ HOUR_S = 3600
 CHUNK_S = 0.5
 
 
-def run(model: SpeechModel, spoken: list[Recording]) -> Iterator[list[str]]:
+def run(model: Model, spoken: list[Recording]) -> Iterator[list[str]]:
     """A row for each time through the same recordings."""
     lap = np.concatenate([recording.samples() for recording in spoken])
     size, fed = int(CHUNK_S * SAMPLE_RATE), 0

@@ -19,6 +19,10 @@ _MUTE_AFTER_S = 4.0
 _WARNING_S = 6.0
 
 
+def meter_share(peak: float) -> float:
+    return max(1 + 20 * math.log10(max(peak, 1e-9)) / _METER_RANGE_DB, 0.0)
+
+
 class Captions:
     def __init__(self) -> None:
         self._console = Console(highlight=False, markup=False, emoji=False)
@@ -52,9 +56,8 @@ class Captions:
                 self._sound_at = time.monotonic()
                 self._add(event)
             case Level(peak):
-                share = 1 + 20 * math.log10(max(peak, 1e-9)) / _METER_RANGE_DB
                 # It falls a little at a time, which is easier to read.
-                self._cells = max(round(share * _METER_CELLS), self._cells - 3, 0)
+                self._cells = max(round(meter_share(peak) * _METER_CELLS), self._cells - 3, 0)
                 if peak > 0:
                     self._sound_at = time.monotonic()
             case Ready():

@@ -11,7 +11,16 @@ from typing import NoReturn
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from voxrt import OptionError, VoxrtError
-from voxrt_apps.commands import bundles, export, profile, transcribe
+from voxrt_apps.commands import (
+    bundles,
+    captions,
+    export,
+    generate,
+    images,
+    langid,
+    profile,
+    transcribe,
+)
 from voxrt_apps.terminal import DONE, FAILED, INTERRUPTED, WRONG_USAGE, describe, report
 
 
@@ -28,7 +37,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (transcribe, export, profile, bundles):
+    for module in (transcribe, captions, langid, images, generate, export, profile, bundles):
         module.register(commands.add_parser)
     return parser
 

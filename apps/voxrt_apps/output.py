@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 from types import TracebackType
-from typing import Self, TextIO
+from typing import BinaryIO, Self, TextIO
 
 from voxrt_apps.terminal import note
 
@@ -47,6 +47,10 @@ class Output:
             shutil.copymode(path, self._file.name)  # type: ignore[union-attr]
         return self
 
+    @property
+    def binary(self) -> BinaryIO:
+        return (self._file or sys.stdout).buffer
+
     def write(self, text: str) -> None:
         file = self._file or sys.stdout
         file.write(text)
@@ -61,6 +65,7 @@ class Output:
         try:
             with self._file:
                 if self._partial and error is None and self.complete:
+                    self._file.flush()
                     os.fsync(self._file.fileno())
                     done = True
         except OSError as failure:

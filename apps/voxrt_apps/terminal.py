@@ -1,10 +1,9 @@
 """Messages, tables and the progress bar. rich is imported only when something needs it."""
 
-import os
+import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 from voxrt.errors import DISK_FULL
 from voxrt.text.formats import printable
@@ -21,16 +20,20 @@ def report(problem: str) -> None:
 
 
 @contextmanager
-def quiet_libraries() -> Iterator[None]:
-    """ALSA writes to standard error about every device that it tries and does not find."""
-    saved = os.dup(2)
+def stopping(stop: Callable[[], None]) -> Iterator[None]:
+    """The first Ctrl-C, or a request to terminate, finishes the last words. The second quits."""
+
+    def handle(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        stop()
+
+    numbers = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+    previous = {number: signal.signal(number, handle) for number in numbers}
     try:
-        with Path(os.devnull).open("wb") as null:
-            os.dup2(null.fileno(), 2)
         yield
     finally:
-        os.dup2(saved, 2)
-        os.close(saved)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def describe(error: OSError) -> str:

@@ -33,14 +33,16 @@ def quantize(graphs: Graphs, scheme: Scheme, calibrate: Callable[[], None]) -> N
     def form(layer: nn.Module, graph: GraphSpec) -> nn.Module | None:
         if isinstance(layer, MemoryAttention) and scheme.int8_memory:
             return Int8MemoryAttention(layer, seen.pop(layer))
-        if not isinstance(layer, Linear) or layer.exact or (scheme.blocks and layer.inputs % BLOCK):
+        own = (graph.sensitive and scheme.finer) or scheme
+        if not isinstance(layer, Linear) or layer.exact or (own.blocks and layer.inputs % BLOCK):
             return None
-        own = scheme
-        if scheme.activations == "tensor" and (graph.batch or graph.uses or graph.fills):
-            own = replace(scheme, activations="row")  # no token may depend on those beside it
+        if not seen[layer].count:  # calibration never ran it
+            return None
+        if own.activations == "tensor" and (graph.batch or graph.uses or graph.fills):
+            own = replace(own, activations="row")  # no token may depend on those beside it
         if not isinstance(layer, TiedVocabulary):
             return QuantizedLinear(layer, seen.pop(layer), own)
-        if scheme.rescoring and layer.outputs * layer.inputs > RESCORED_SHARE * weights:
+        if own.rescoring and layer.outputs * layer.inputs > RESCORED_SHARE * weights:
             return RescoredVocabulary(layer)
         return QuantizedVocabulary(layer, seen.pop(layer), own)
 
@@ -64,6 +66,9 @@ def _observe(
             watched = layer.norm if isinstance(layer, Linear) else layer.projection
             seen[layer] = Seen(layer in correlated and correlation_bytes <= MAX_CORRELATION_BYTES)
             hooks.append(watched.register_forward_hook(lambda _, __, x, s=seen[layer]: s.add(x)))
+        if isinstance(layer, Linear) and scheme.activations == "calibrated":
+            seen[layer].result = result = Seen(False)
+            hooks.append(layer.register_forward_hook(lambda _, __, x, s=result: s.add(x)))
     calibrate()
     for hook in hooks:
         hook.remove()

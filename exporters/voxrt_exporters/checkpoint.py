@@ -13,11 +13,25 @@ from voxrt.catalog import CHECKPOINTS
 from voxrt.errors import ExportError
 from voxrt_exporters.weights import PICKLED, SAFETENSORS
 
-_SETTINGS = ["*.json", "*.model", "merges.txt", "feature_extractor.safetensors"]
+_SETTINGS = [
+    *("*.json", "*.model", "*.jinja", "merges.txt", "feature_extractor.safetensors"),
+    *("hyperparams.yaml", "label_encoder.txt"),
+]
 # In order of preference. Repositories often hold the same weights in several formats.
-_WEIGHTS = (SAFETENSORS, ["consolidated.safetensors"], PICKLED)
-_MARKS = {"params.json": "voxtral_realtime"}
-"""A file that tells the model type of a checkpoint with no config.json."""
+_WEIGHTS = (
+    SAFETENSORS,
+    ["consolidated.safetensors"],
+    ["open_clip_model.safetensors"],
+    ["open_clip_pytorch_model.bin"],
+    PICKLED,
+    ["embedding_model.ckpt", "classifier.ckpt"],
+)
+_MARKS = {
+    "hyperparams.yaml": "ecapa",
+    "open_clip_config.json": "clip",
+    "params.json": "voxtral_realtime",
+}
+"""The file that tells the model type of a checkpoint whose config.json, if any, does not."""
 
 
 @dataclass(frozen=True)
@@ -30,17 +44,16 @@ class Checkpoint:
     @property
     def model_type(self) -> str:
         path = self.folder / "config.json"
-        if not path.is_file():
-            for mark, model_type in _MARKS.items():
-                if (self.folder / mark).is_file():
-                    return model_type
-            raise ExportError(
-                f"{self.name} has no config.json; give a checkpoint in the transformers layout"
-            )
         try:
-            return str(json.loads(path.read_bytes())["model_type"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise ExportError(f"{path} is damaged or has no model_type; restore it") from error
+            named = json.loads(path.read_bytes()).get("model_type") if path.is_file() else None
+        except (ValueError, AttributeError) as error:
+            raise ExportError(f"{path} is damaged; restore it") from error
+        marked = (kind for mark, kind in _MARKS.items() if (self.folder / mark).is_file())
+        if (found := named or next(marked, None)) is None:
+            raise ExportError(
+                f"{self.name} has no config.json with a model_type; give a whole checkpoint"
+            )
+        return str(found)
 
 
 def find_checkpoint(source: str | Path, revision: str | None) -> Checkpoint:

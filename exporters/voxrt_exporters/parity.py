@@ -1,26 +1,16 @@
 """The gate that every export must pass. It judges the lowering and the loss apart."""
 
-import numpy as np
+from functools import partial
 
-from voxrt.arrays import Floats, log_softmax
+from voxrt.arrays import Floats
 from voxrt.backends import EngineOptions
 from voxrt.backends.engines import open_backend
 from voxrt.bundle import Bundle
 from voxrt.errors import ExportError, PlatformError
 from voxrt.loading import default_threads
 from voxrt.manifest import Comparison, Parity, ParityStatus
+from voxrt_exporters.distances import LOGITS, Distance
 from voxrt_exporters.spec import Family, Target
-
-# The highest mean divergence allowed, in nats: (lowering, loss). Two equally quantized models
-# still differ, because a last-digit difference can round an activation the other way.
-# The loss includes the short window's.
-LIMITS = {
-    "fp32": (1e-4, 0.05),
-    "fp16": (0.003, 0.05),
-    "bf16": (0.02, 0.05),
-    "int8": (0.03, 0.1),
-    "int4": (0.03, 0.3),
-}
 
 
 def check(
@@ -28,7 +18,8 @@ def check(
 ) -> Parity:
     """in_torch, reference: the family's probe on the quantized graphs, and on the source model."""
     precision = bundle.manifest.precision
-    lowering_limit, loss_limit = LIMITS[precision]
+    lowering_limit, loss_limit = family.distance.limits[precision]
+    compare = partial(_compare, family.distance)
     status: ParityStatus = "ran"
     try:
         backend = open_backend(bundle, EngineOptions(threads=default_threads()))
@@ -47,14 +38,16 @@ def check(
     )
 
 
-def compare(found: Floats, expected: Floats, *, against: str, limit: float) -> Comparison:
-    """found, expected: logits [positions, V]."""
-    ours, theirs = log_softmax(found), log_softmax(expected)
-    divergence = float((np.exp(theirs) * (theirs - ours)).sum(axis=-1, dtype=np.float64).mean())
+def _compare(
+    distance: Distance, found: Floats, expected: Floats, *, against: str, limit: float
+) -> Comparison:
+    divergence = distance.measure(found, expected)
     if not divergence <= limit:
         raise ExportError(
-            f"parity failed: the output differs from {against} by {divergence:.3g} nats, over the "
-            f"limit of {limit:g}; no bundle was written. Try a higher --precision, if there is one"
+            f"parity failed: the output differs from {against} by {divergence:.3g} "
+            f"{distance.unit}, over the limit of {limit:g}; no bundle was written. "
+            "Try a higher --precision, if there is one"
         )
-    agreement = float((found.argmax(axis=-1) == expected.argmax(axis=-1)).mean())
-    return Comparison(against, round(max(divergence, 0.0), 8), limit, round(agreement, 4))
+    same = round(float((found.argmax(axis=-1) == expected.argmax(axis=-1)).mean()), 4)
+    agreement = same if distance is LOGITS else None
+    return Comparison(against, round(max(divergence, 0.0), 8), limit, agreement, distance.unit)

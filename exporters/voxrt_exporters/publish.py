@@ -1,12 +1,14 @@
 """A bundle is built beside its destination and renamed into place, so none is ever half there."""
 
+import glob
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 import msgspec
+from filelock import FileLock
 
 from voxrt.errors import ExportError
 from voxrt.manifest import MANIFEST_FILE
@@ -48,14 +50,29 @@ def staging(destination: Path) -> Iterator[Path]:
     destination.parent.mkdir(parents=True, exist_ok=True)
     work = destination.with_name(f".{destination.name}.{secrets.token_hex(4)}.partial")
     new, old = work / "new", work / "old"
-    new.mkdir(parents=True)
+    _clear_abandoned(destination)
+    work.mkdir()
     try:
-        yield new
-        check_replaceable(destination)
-        if destination.exists():
-            destination.rename(old)
-        new.rename(destination)
+        with FileLock(work / "lock"):
+            new.mkdir()
+            yield new
+            check_replaceable(destination)
+            if destination.exists():
+                destination.rename(old)
+            new.rename(destination)
     finally:
-        if old.exists() and not destination.exists():
-            old.rename(destination)
-        shutil.rmtree(work, ignore_errors=True)
+        _clear(work, destination)
+
+
+def _clear_abandoned(destination: Path) -> None:
+    """What a killed export left. One that is still running holds its lock."""
+    for new in destination.parent.glob(f".{glob.escape(destination.name)}.{'?' * 8}.partial/new"):
+        with suppress(OSError):  # which a lock's timeout is
+            FileLock(new.with_name("lock")).acquire(blocking=False).lock.release()
+            _clear(new.parent, destination)
+
+
+def _clear(work: Path, destination: Path) -> None:
+    if (work / "old").exists() and not destination.exists():
+        (work / "old").rename(destination)
+    shutil.rmtree(work, ignore_errors=True)

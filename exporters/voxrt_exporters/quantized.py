@@ -10,7 +10,14 @@ from torch.nn import functional
 
 from voxrt_exporters.attention import MemoryAttention
 from voxrt_exporters.layers import Linear, RMSNorm, TiedVocabulary, frozen
-from voxrt_exporters.rounding import Scheme, restore, round_activations, round_weights
+from voxrt_exporters.rounding import (
+    Scheme,
+    grid,
+    restore,
+    round_activations,
+    round_to_grid,
+    round_weights,
+)
 
 MEMORY_HEADROOM = 1.25  # real speech reaches a little past the calibration set
 RESCORED_TOKENS = 32
@@ -22,20 +29,22 @@ class Seen:
 
     def __init__(self, correlated: bool) -> None:
         self.low, self.high = torch.tensor(torch.inf), torch.tensor(-torch.inf)
-        self._sum, self._count = torch.tensor(0.0), 0
+        self._sum, self.count = torch.tensor(0.0), 0
         self._products = torch.tensor(0.0) if correlated else None
+        self.result: Seen | None = None
+        """Of the layer that takes it, where that is needed."""
 
     def add(self, x: Tensor) -> None:
-        rows = x.flatten(0, -2)
+        rows = x.reshape(-1, x.shape[-1])
         self.low = torch.minimum(self.low, rows.amin(0))
         self.high = torch.maximum(self.high, rows.amax(0))
-        self._sum, self._count = self._sum + rows.sum(0), self._count + len(rows)
+        self._sum, self.count = self._sum + rows.sum(0), self.count + len(rows)
         if self._products is not None:
             self._products = torch.addmm(self._products, rows.T, rows)
 
     @property
     def mean(self) -> Tensor:
-        return self._sum / self._count
+        return self._sum / self.count
 
     def reach(self, centre: Tensor | float = 0.0) -> Tensor:
         return torch.maximum(self.high - centre, centre - self.low).clamp(min=1e-6)
@@ -44,7 +53,7 @@ class Seen:
         """Of (x - centre) / smoothing, for a centre that is 0 or the mean."""
         if self._products is None:
             return None
-        return (self._products / self._count - centre.outer(centre)) / smoothing.outer(smoothing)
+        return (self._products / self.count - centre.outer(centre)) / smoothing.outer(smoothing)
 
 
 class QuantizedLinear(nn.Module):
@@ -78,6 +87,11 @@ class QuantizedLinear(nn.Module):
             # On average, a bias can make up for the rounding of the weights.
             error = weight @ seen.mean - restore(levels, scale) @ ((seen.mean - centre) / smoothing)
             self.bias = frozen(error if source.bias is None else source.bias + error)
+        self.grids: tuple[tuple[float, int], ...] = ()
+        if result := seen.result:
+            reach = result.reach(0 if self.bias is None else self.bias)
+            taken = ((end - centre) / smoothing for end in (seen.low, seen.high))
+            self.grids = grid(*taken), grid(-reach, reach)
 
     def _weight_of(self, source: Linear) -> Tensor:
         return source.matrix()
@@ -95,10 +109,12 @@ class QuantizedLinear(nn.Module):
         return normed if self.input_scale is None else normed * self.input_scale
 
     def forward(self, x: Tensor) -> Tensor:
-        rounded = round_activations(self.prepare(x), self.scheme.activations)
+        x, how = self.prepare(x), self.scheme.activations
+        rounded = round_to_grid(x, *self.grids[0]) if self.grids else round_activations(x, how)
         # A few rows at a time, so that a large layer is never whole in float.
         parts = zip(self.levels.split(512), self.scale.split(512), strict=True)
         product = torch.cat([functional.linear(rounded, restore(*part)) for part in parts], dim=-1)
+        product = round_to_grid(product, *self.grids[1]) if self.grids else product
         return product if self.bias is None else product + self.bias
 
 

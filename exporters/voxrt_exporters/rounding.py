@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-Activations: TypeAlias = Literal["float", "tensor", "row", "row range", "block"]
+Activations: TypeAlias = Literal["float", "tensor", "row", "row range", "block", "calibrated"]
 """Left alone, or rounded to 8 bits: over the range of the whole tensor; by the peak or the range
-of each row; or by the peak of each block."""
+of each row; or by the peak of each block. Or to 16 bits, in and out, over calibrated ranges."""
 
 BLOCK = 32
 _SHRINKS = (1.0, 0.93, 0.86)  # a smaller step clips the peak, and rounds the rest more finely
 _DAMPING = 0.1  # calibration is short, so its correlations are only partly trusted
+_HEADROOM = 2
 _ROWS_AT_ONCE = 128  # so that the temporaries stay in the processor's cache
 
 
@@ -35,6 +36,8 @@ class Scheme:
     """Keep cross-attention's keys and values in int8."""
     rescoring: bool = False
     """Score a vocabulary in 4 bits, and its best few tokens again in 8."""
+    finer: "Scheme | None" = None
+    """What takes its place for a sensitive graph."""
 
 
 def round_weights(
@@ -109,6 +112,17 @@ def _with_feedback(weight: Tensor, scale: Tensor, scheme: Scheme, correlation: T
             left[i + 1 : stop].addr_(spread[i, i + 1 : stop], left[i], alpha=-1)
         left[stop:].addmm_(spread[start:stop, stop:].T, left[start:stop], alpha=-1)
     return levels.T.contiguous()
+
+
+def grid(low: Tensor, high: Tensor) -> tuple[float, int]:
+    """The step and the zero of 16-bit levels for a calibrated range, with room to spare."""
+    least, most = min(float(low.min()), 0), max(float(high.max()), 1e-6)
+    step = _HEADROOM * (most - least) / 65535
+    return step, round(-_HEADROOM * least / step)
+
+
+def round_to_grid(x: Tensor, step: float, zero: int) -> Tensor:
+    return (x / step).round().clamp(-zero, 65535 - zero) * step
 
 
 def round_activations(x: Tensor, how: Activations, block: int = BLOCK) -> Tensor:

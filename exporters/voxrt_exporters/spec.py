@@ -1,9 +1,10 @@
 """What a family hands to a target: graphs that know no format."""
 
-from collections.abc import Callable, Collection, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +12,30 @@ from torch import Tensor, nn
 from voxrt.arrays import Floats
 from voxrt.backends import Backend
 from voxrt.bundle import Bundle
-from voxrt.manifest import BATCH_AXIS, GraphInfo, Pipeline, StateInfo, TensorInfo
+from voxrt.errors import ExportError
+from voxrt.manifest import (
+    BATCH_AXIS,
+    STEP_AXIS,
+    WANTED_AXIS,
+    GraphInfo,
+    Pipeline,
+    StateInfo,
+    TensorInfo,
+)
 from voxrt_exporters.attention import StateTensor
+from voxrt_exporters.distances import LOGITS, Distance
 from voxrt_exporters.rounding import Scheme
+
+
+def type_name(tensor: Tensor) -> Any:
+    if (name := str(tensor.dtype).removeprefix("torch.")) not in (
+        "float32",
+        "int32",
+        "int64",
+        "bool",
+    ):
+        raise ExportError(f"inputs and outputs must be float32, int32, int64 or bool, not {name}")
+    return name
 
 
 @dataclass(frozen=True)
@@ -36,12 +58,19 @@ class Input:
     axes: dict[int, Axis]
     below: int | Axis | None = None
     """For indices, what they must stay below."""
+    padding: float = 0
 
     @classmethod
-    def of(cls, dtype: torch.dtype, *shape: int | Axis, below: int | Axis | None = None) -> "Input":
+    def of(
+        cls,
+        dtype: torch.dtype,
+        *shape: int | Axis,
+        below: int | Axis | None = None,
+        padding: float = 0,
+    ) -> "Input":
         sizes = [n.example * n.multiple if isinstance(n, Axis) else n for n in shape]
         axes = {index: n for index, n in enumerate(shape) if isinstance(n, Axis)}
-        return cls(torch.zeros(sizes, dtype=dtype), axes, below)
+        return cls(torch.zeros(sizes, dtype=dtype), axes, below, padding)
 
     @property
     def info(self) -> TensorInfo:
@@ -49,7 +78,7 @@ class Input:
             str(self.axes[i]) if i in self.axes else n for i, n in enumerate(self.example.shape)
         ]
         below = str(self.below) if isinstance(self.below, Axis) else self.below
-        return TensorInfo("float32" if self.example.is_floating_point() else "int64", shape, below)
+        return TensorInfo(type_name(self.example), shape, below, self.padding)
 
 
 @dataclass(frozen=True)
@@ -58,6 +87,8 @@ class Lowered:
 
     file: str
     delegates: dict[str, int] = field(default_factory=dict)
+    sized: bool = False
+    """Whether it is there in each of its fixed sizes."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +99,12 @@ class GraphSpec:
     outputs: dict[str, TensorInfo]
     uses: Sequence[StateTensor] = ()
     fills: Sequence[StateTensor] = ()
+    sizes: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For targets with fixed shapes: the axes' lengths in each form, the smallest first, for one
+    row. Empty if padding its inputs would change its result."""
+    sensitive: bool = False
+    """Like a language model: a few activations are thousands of times the rest, and unlikely
+    tokens matter too."""
 
     @property
     def axes(self) -> dict[str, Axis]:
@@ -88,10 +125,19 @@ class GraphSpec:
             [state.name for state in self.uses],
             [state.name for state in self.fills],
             lowered.delegates,
+            self.sizes if lowered.sized else {},
         )
 
 
 Graphs = dict[str, GraphSpec]
+
+
+def step_sizes(tokens: int, wanted: int, **more: int) -> dict[str, dict[str, int]]:
+    """A decoder's fixed sizes. More tokens than these take several runs."""
+    return {
+        "decode": {STEP_AXIS: 1, WANTED_AXIS: 1, **more},
+        "prefill": {STEP_AXIS: tokens, WANTED_AXIS: wanted, **more},
+    }
 
 
 def state_layout(graphs: Graphs) -> dict[str, StateInfo]:
@@ -104,26 +150,40 @@ class ExportOptions:
 
     context: int | None = None
     audio_context: int | None = None
+    tower: str | None = None
+    calibration: Sequence[Path] | None = None
+    soc: str | None = None
+    qnn_back_end: str | None = None
+    example_inputs: Any = None
+    dynamic_axes: Mapping[str, Mapping[int, int]] | None = None
+    tokenizer: Any = None
 
 
-class Family(Protocol):
-    """A checkpoint, read."""
+class Family(ABC):
+    """A source model, read. A constructor takes the source, the bundle's folder and the options,
+    and writes into that folder all the files that are not graphs."""
 
-    options: ClassVar[Collection[str]]
+    options: ClassVar[Collection[str]] = ()
     """Which of the ExportOptions it takes."""
+    float_by_default: ClassVar[bool] = False
+    """Where quantization is no safe default, because it has not been tried on real weights."""
+    distance: Distance = LOGITS
+    parity_method: str
     pipeline: Pipeline
     graphs: Graphs
-    parity_method: str
 
-    def __init__(self, checkpoint: Path, bundle: Path, options: ExportOptions) -> None:
-        """Writes into the bundle's folder all the files that are not graphs."""
+    @abstractmethod
+    def __init__(self, source: Any, bundle: Path, options: ExportOptions) -> None: ...
 
+    @abstractmethod
     def calibrate(self, backend: Backend) -> None:
         """Run the graphs on typical input, as the pipeline would."""
 
+    @abstractmethod
     def probe(self, backend: Backend) -> Floats:
-        """Logits [positions, V] for fixed input that calibration has not seen."""
+        """Results, for `distance` to measure, of fixed input that calibration has not seen."""
 
+    @abstractmethod
     def reference(self) -> Floats:
         """What `probe` should give, from the source model's own code. Call it first, once."""
 
@@ -138,3 +198,9 @@ class Target:
     """Writes the graphs into a folder. They no longer run in torch afterwards."""
     evaluator: Callable[[Bundle], Backend] | None = None
     """Computes what the saved graphs would, on a machine that their engine does not exist for."""
+    options: Collection[str] = ()
+    """Which of the ExportOptions it takes."""
+    configured: Callable[[ExportOptions], "Target"] | None = None
+    """The target as those options make it."""
+    settings: dict[str, str] = field(default_factory=dict)
+    """For the manifest, and from there for the backend."""

@@ -1,12 +1,14 @@
 """What voxrt knows by name: models, the cache folder of their bundles, and a sample."""
 
+import contextlib
 import os
 from pathlib import Path
 
 import platformdirs
 
+from voxrt.bundle import Bundle
 from voxrt.errors import BundleError
-from voxrt.manifest import MANIFEST_FILE
+from voxrt.manifest import MANIFEST_FILE, EncoderDecoderSpeech, FrameSynchronousSpeech
 
 DEFAULT_MODEL = "whisper-base"
 
@@ -24,6 +26,9 @@ CHECKPOINTS = {
     "indic-transcribe-flex": "bodhan-ai/indic-transcribe-flex",
     "indic-transcribe-core": "bodhan-ai/indic-transcribe-core",
     "voxtral-mini-realtime": "mistralai/Voxtral-Mini-4B-Realtime-2602",
+    "voxlingua107": "speechbrain/lang-id-voxlingua107-ecapa",
+    "clip-vit-l-14": "apple/DFN2B-CLIP-ViT-L-14",
+    "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
 """Each name's checkpoint on the Hugging Face Hub."""
 
@@ -42,6 +47,16 @@ def cached_bundles() -> dict[str, Path]:
         path.parent.name: path.parent
         for path in sorted(cache_folder().glob(f"[!.]*/{MANIFEST_FILE}"))
     }
+
+
+def speech_bundles() -> list[str]:
+    """The names in the cache that can transcribe."""
+    names = []
+    for name, folder in cached_bundles().items():
+        with contextlib.suppress(BundleError):
+            pipeline = Bundle.open(folder).manifest.pipeline
+            names += [name] * isinstance(pipeline, EncoderDecoderSpeech | FrameSynchronousSpeech)
+    return names
 
 
 def find_bundle(model: str | os.PathLike[str]) -> Path | None:

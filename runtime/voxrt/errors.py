@@ -45,6 +45,10 @@ class AudioError(VoxrtError, ValueError):
     transcript: Transcript | None = None
 
 
+class ImageError(VoxrtError, ValueError):
+    """An image that cannot be read, or is too large."""
+
+
 class MicrophoneError(VoxrtError, OSError):
     """No usable microphone."""
 

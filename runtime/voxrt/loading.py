@@ -1,19 +1,28 @@
 """Joins a bundle to its backend and its pipeline."""
 
+import contextlib
+import math
 import os
-import zipfile
+from pathlib import Path
 
-from voxrt.backends import EngineOptions
+import numpy as np
+
+import voxrt.manifest as schema
+from voxrt.audio.vad import VadGraph
+from voxrt.backends import Backend, EngineOptions
 from voxrt.backends.engines import open_backend
 from voxrt.bundle import Bundle, damaged
 from voxrt.catalog import DEFAULT_MODEL, locate_bundle
-from voxrt.errors import OptionError, VoxrtError
-from voxrt.manifest import FrameSynchronousSpeech
-from voxrt.pipelines import synchronous
+from voxrt.decoding.text import TextCursor, UncachedCursor
+from voxrt.errors import OptionError, VoxrtError, one_line
+from voxrt.model import Model
+from voxrt.pipelines import own_graph, synchronous
+from voxrt.pipelines.embedding import Embedder
+from voxrt.pipelines.generation import Generator
+from voxrt.pipelines.identification import ClassifierScorer
 from voxrt.pipelines.recognizer import Recognizer
-from voxrt.pipelines.speech import SpeechModel, SpeechPipeline
 from voxrt.pipelines.synchronous_speech import SynchronousSpeech
-from voxrt.pipelines.windowed import WindowedSpeech
+from voxrt.pipelines.windowed import PromptedScorer, WindowedSpeech
 
 MAX_THREADS = 256
 MAX_DEFAULT_THREADS = 8  # a decoder step is bound by memory, so more only adds waiting
@@ -25,7 +34,7 @@ def load(
     threads: int | None = None,
     provider: str | None = None,
     time_ops: bool = False,
-) -> SpeechModel:
+) -> Model:
     """Load a bundle folder, or a model in the cache by its name. Never downloads.
 
     threads: for inference. The default is the CPUs this process may use, at most 8.
@@ -37,35 +46,62 @@ def load(
         threads = default_threads()
     if not 1 <= threads <= MAX_THREADS:
         raise OptionError(f"threads must be 1 to {MAX_THREADS}, not {threads}")
-    bundle = Bundle.open(locate_bundle(model))
+    bundle = Bundle.open(locate_bundle(model).absolute())
     bundle.verify()
     options = EngineOptions(threads=threads, provider=provider, time_ops=time_ops)
     try:
-        return _assemble(bundle, options)
-    except VoxrtError:
+        if isinstance(bundle.manifest.pipeline, schema.FrameSynchronousSpeech):
+            backend = open_backend(bundle.with_graphs(synchronous.GRAPHS), options)
+        else:
+            backend = open_backend(bundle, options)
+        return Model(bundle, backend, _pipelines(bundle, backend, threads), options)
+    except (VoxrtError, MemoryError):
         raise
-    except (KeyError, IndexError, ValueError, zipfile.BadZipFile) as error:
-        raise damaged(bundle.folder, f"its manifest does not fit its files ({error})") from error
+    except Exception as error:  # whatever NumPy or the tokenizer makes of the wrong file
+        cause = f"its manifest does not fit its files ({one_line(error)})"
+        raise damaged(bundle.folder, cause) from error
 
 
-def _assemble(bundle: Bundle, options: EngineOptions) -> SpeechModel:
-    info = bundle.manifest.pipeline
-    pipeline: SpeechPipeline
-    if isinstance(info, FrameSynchronousSpeech):
-        backend = open_backend(bundle.with_graphs(synchronous.GRAPHS), options)
-        pipeline = SynchronousSpeech(synchronous.FrameModel(info, backend, bundle.path))
-        return SpeechModel(bundle, backend, pipeline, options)
+def _pipelines(bundle: Bundle, backend: Backend, threads: int) -> list[object]:
+    graphs = bundle.manifest.graphs
+    match info := bundle.manifest.pipeline:
+        case schema.EncoderDecoderSpeech():
+            capacity = graphs["decoder"].axes[schema.STEP_AXIS]
+            recognizer = Recognizer(info, backend, capacity, bundle.path)
+            vad = _vad(bundle, info.vad, threads)
+            if len(info.tokens.languages) == 1:
+                return [WindowedSpeech(recognizer, vad)]
+            return [WindowedSpeech(recognizer, vad), PromptedScorer(recognizer, vad)]
+        case schema.FrameSynchronousSpeech():
+            return [SynchronousSpeech(synchronous.FrameModel(info, backend, bundle.path))]
+        case schema.LanguageIdentification():
+            return [ClassifierScorer(info, backend, _vad(bundle, info.vad, threads))]
+        case schema.Embedding():
+            return [Embedder(info, backend, bundle.path)]
+        case schema.TextGeneration(text, frequencies):
+            sizes = text.context, graphs["decoder"].axes[schema.STEP_AXIS], np.array(frequencies)
+            return [Generator(text, lambda: TextCursor(backend.new_state(1), *sizes), bundle.path)]
+        case schema.OwnModule():
+            own = own_graph.OwnGraph(graphs[own_graph.GRAPH], backend)
+            if (words := info.text) is None:
+                return [own]
+            return [
+                own,
+                Generator(words, lambda: UncachedCursor(own.logits, words.context), bundle.path),
+            ]
 
+
+def _vad(bundle: Bundle, info: schema.VadInfo, threads: int) -> VadGraph:
+    """The voice detector is tiny, and the same for every target."""
     from voxrt.backends.onnx import OnnxGraph
 
-    backend = open_backend(bundle, options)
-    # The voice detector is tiny and the same for every target.
-    vad = OnnxGraph(bundle.path(info.vad.file), EngineOptions(threads=min(options.threads, 2)))
-    capacity = min(s.capacity for s in bundle.manifest.state.values() if s.kind == "cache")
-    pipeline = WindowedSpeech(Recognizer(info, backend, capacity, bundle.path), vad.run)
-    return SpeechModel(bundle, backend, pipeline, options)
+    return OnnxGraph(bundle.path(info.file), EngineOptions(threads=min(threads, 2))).run
 
 
 def default_threads() -> int:
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    # A container may see every CPU, and be allowed the time of only a few.
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        usable = min(usable or 1, math.ceil(quota / period))
     return min(usable or 1, MAX_DEFAULT_THREADS)

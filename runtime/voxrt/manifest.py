@@ -13,7 +13,8 @@ from voxrt.errors import BundleError
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
-BATCH_AXIS = "B"
+BATCH_AXIS, STEP_AXIS, WANTED_AXIS = "B", "Q", "wanted"
+"""Rows; a decoder's new tokens; and those of them that it gives logits for."""
 
 Positive: TypeAlias = Annotated[int, Meta(gt=0)]
 TokenId: TypeAlias = Annotated[int, Meta(ge=0)]
@@ -28,11 +29,19 @@ class FileInfo(Struct, frozen=True):
 
 
 class TensorInfo(Struct, frozen=True):
-    dtype: Literal["float32", "int8", "int32", "int64"]
-    shape: list[Positive | str]
+    dtype: Literal["float32", "int8", "int32", "int64", "bool"]
+    shape: list[Positive | Annotated[str, Meta(pattern=r"\A([1-9][0-9]{0,5}\*)?[^*]+\Z")]]
     """A string names an axis whose length may vary, as "T", or a multiple of one, as "2*T"."""
     below: Positive | str | None = None
     """For an input of indices: each is at least 0, and below this."""
+    padding: float = 0
+    """What an input is filled with, to reach one of a graph's fixed sizes."""
+
+
+def axis_of(size: str) -> tuple[str, int]:
+    """("T", 2) for "2*T"."""
+    times, _, axis = size.rpartition("*")
+    return axis, int(times or 1)
 
 
 class StateInfo(Struct, frozen=True):
@@ -57,6 +66,8 @@ class GraphInfo(Struct, frozen=True):
     """State that the graph writes afresh, from slot 0."""
     delegates: dict[str, int] = {}
     """For a target that shares a graph out: how many operators each delegate took."""
+    sizes: dict[str, dict[str, Positive]] = {}
+    """For a target with fixed shapes: the axes' lengths in each form of it, the smallest first."""
 
 
 class PeakInfo(Struct, frozen=True):
@@ -201,7 +212,68 @@ class FrameSynchronousSpeech(Struct, frozen=True, tag_field="kind", tag="frame_s
     """Each code's English name."""
 
 
-Pipeline: TypeAlias = EncoderDecoderSpeech | FrameSynchronousSpeech
+class LanguageIdentification(Struct, frozen=True, tag_field="kind", tag="language_identification"):
+    vad: VadInfo
+    sample_rate: Positive
+    hop_samples: Positive
+    """The graph takes a whole number of these."""
+    shortest_samples: Positive
+    longest_samples: Positive
+    languages: dict[str, str]
+    """Each code's English name, in the order of the scores."""
+
+
+class ImageInfo(Struct, frozen=True):
+    size: Annotated[int, Meta(gt=0, le=2**12)]
+    resampling: Literal["bicubic", "bilinear"]
+    mean: tuple[float, float, float]
+    deviation: tuple[float, float, float]
+
+
+class CaptionInfo(Struct, frozen=True):
+    tokenizer_file: str
+    context: Annotated[int, Meta(gt=1)]
+    start: TokenId
+    end: TokenId
+
+
+class Embedding(Struct, frozen=True, tag_field="kind", tag="embedding"):
+    size: Annotated[int, Meta(gt=0, le=2**16)]
+    logit_scale: float
+    """What the cosine of two embeddings is multiplied by, to give a logit."""
+    image: ImageInfo | None
+    text: CaptionInfo | None
+
+
+class TextInfo(Struct, frozen=True):
+    tokenizer_file: str
+    context: Annotated[int, Meta(gt=1, le=2**20)]
+    ends: list[TokenId]
+    chat_template: str | None
+    named_tokens: dict[str, str]
+    """For the template, such as bos_token."""
+
+
+class TextGeneration(Struct, frozen=True, tag_field="kind", tag="text_generation"):
+    text: TextInfo
+    frequencies: list[float]
+    """Of the rotary positions, in radians for each token."""
+
+
+class OwnModule(Struct, frozen=True, tag_field="kind", tag="own_module"):
+    example_file: str
+    """An .npz with the inputs that it was exported on."""
+    text: TextInfo | None = None
+
+
+Pipeline: TypeAlias = (
+    EncoderDecoderSpeech
+    | FrameSynchronousSpeech
+    | LanguageIdentification
+    | Embedding
+    | TextGeneration
+    | OwnModule
+)
 
 
 class Source(Struct, frozen=True):
@@ -211,14 +283,15 @@ class Source(Struct, frozen=True):
 
 
 class Comparison(Struct, frozen=True):
-    """How far two sets of logits are apart."""
+    """How far two sets of results are apart."""
 
     against: str
     divergence: float
-    """The mean Kullback-Leibler divergence of the next-token distributions, in nats."""
     limit: float
-    agreement: float
-    """The share of positions with the same top token."""
+    agreement: float | None
+    """For logits: the share of positions with the same top token."""
+    unit: str = "nats"
+    """The mean Kullback-Leibler divergence, or a distance between vectors."""
 
 
 class Parity(Struct, frozen=True):
@@ -233,6 +306,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     source: Source
     target: str
     precision: str
+    target_settings: dict[str, str] = {}
+    """What the engine must be told again when it loads the graphs."""
     pipeline: Pipeline
     graphs: dict[str, GraphInfo]
     state: dict[str, StateInfo]

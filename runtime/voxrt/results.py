@@ -1,4 +1,4 @@
-"""What transcription returns. Times are seconds from the start of the audio."""
+"""What models return. Times are seconds from the start of the audio."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -32,6 +32,8 @@ class Transcript:
     language: str | None
     """The code given or detected; None if it was not given and nobody spoke."""
     duration: float
+    cancelled: bool = False
+    """Whether it was cancelled, so that there may be more speech than this."""
 
     @property
     def text(self) -> str:
@@ -51,6 +53,60 @@ class Update:
     can be an update later than its letters."""
     final: bool = False
     """Whether the speaker has paused, so that everything said so far is committed."""
+
+
+@dataclass(frozen=True, slots=True)
+class LanguageGuess:
+    language: str
+    """Its ISO 639 code."""
+    name: str
+    """In English."""
+    probability: float
+
+
+@dataclass(frozen=True, slots=True)
+class LanguageSpan:
+    start: float
+    end: float
+    language: str
+    name: str
+    probability: float
+
+
+@dataclass(frozen=True, slots=True)
+class SpokenLanguage:
+    candidates: tuple[LanguageGuess, ...]
+    """The likeliest first. Empty if nobody spoke."""
+    timeline: tuple[LanguageSpan, ...]
+    """Empty unless it was asked for."""
+    speech_s: float
+    cancelled: bool = False
+
+    @property
+    def best(self) -> LanguageGuess:
+        return self.candidates[0] if self.candidates else LanguageGuess("unknown", "Unknown", 0.0)
+
+    @property
+    def language(self) -> str:
+        """The likeliest code, or "unknown"."""
+        return self.best.language
+
+    @property
+    def name(self) -> str:
+        return self.best.name
+
+    @property
+    def probability(self) -> float:
+        return self.best.probability
+
+
+@dataclass(frozen=True, slots=True)
+class Label:
+    label: str
+    probability: float
+    """Among the labels given."""
+    similarity: float
+    """The cosine of the image's and the caption's embeddings."""
 
 
 def join_text(pieces: Iterable[Word | Segment]) -> str:

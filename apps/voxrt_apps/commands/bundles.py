@@ -2,10 +2,11 @@
 
 import argparse
 
+import voxrt.manifest as schema
 from voxrt import BundleError
 from voxrt.bundle import Bundle
 from voxrt.catalog import CHECKPOINTS, DEFAULT_MODEL, cache_folder, cached_bundles, locate_bundle
-from voxrt.manifest import FrameSynchronousSpeech, GraphInfo, Parity, Pipeline, TensorInfo
+from voxrt.manifest import GraphInfo, Parity, TensorInfo
 from voxrt_apps.commands import AddCommand
 from voxrt_apps.terminal import DONE, megabytes, note, print_table
 
@@ -23,8 +24,8 @@ def register(add_command: AddCommand) -> None:
 
 def describe_parity(parity: Parity) -> list[str]:
     results = [
-        f"against {c.against}, {c.divergence:.2g} nats (limit {c.limit:g}), "
-        f"same top token {c.agreement:.0%}"
+        f"against {c.against}, {c.divergence:.2g} {c.unit} (limit {c.limit:g})"
+        + ("" if c.agreement is None else f", same top choice {c.agreement:.0%}")
         for c in (parity.lowering, parity.loss)
         if c
     ]
@@ -68,12 +69,17 @@ def inspect(arguments: argparse.Namespace) -> int:
     return DONE
 
 
-def _abilities(pipeline: Pipeline) -> list[tuple[str, str]]:
-    if isinstance(pipeline, FrameSynchronousSpeech):
-        return [("tasks", "transcribe"), ("languages", " ".join(pipeline.languages))]
-    tokens = pipeline.tokens
-    rows = [("tasks", ", ".join(tokens.tasks)), ("languages", " ".join(tokens.languages))]
-    return rows + [("scripts", ", ".join(tokens.scripts))] * bool(tokens.scripts)
+def _abilities(pipeline: schema.Pipeline) -> list[tuple[str, str]]:
+    match pipeline:
+        case schema.EncoderDecoderSpeech(tokens=tokens):
+            rows = {"tasks": tokens.tasks, "languages": tokens.languages, "scripts": tokens.scripts}
+            return [(name, " ".join(listed)) for name, listed in rows.items() if listed]
+        case schema.FrameSynchronousSpeech() | schema.LanguageIdentification():
+            return [("languages", " ".join(pipeline.languages))]
+        case schema.TextGeneration(text=text) | schema.OwnModule(text=text) if text:
+            chat = "with" if text.chat_template else "without"
+            return [("context", f"{text.context} tokens, {chat} a chat template")]
+    return []
 
 
 def _tensors(tensors: dict[str, TensorInfo]) -> str:

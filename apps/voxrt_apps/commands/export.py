@@ -2,18 +2,22 @@
 
 import argparse
 import importlib.util
+import multiprocessing
+import time
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 
-from voxrt import ExportError
+from voxrt import ExportError, OptionError, VoxrtError
 from voxrt.backends.engines import DEFAULT_TARGET, ENGINES, install_advice
 from voxrt.bundle import Bundle
 from voxrt.catalog import cache_folder, short_name
 from voxrt_apps.commands import AddCommand
 from voxrt_apps.commands.bundles import describe_delegates, describe_parity
-from voxrt_apps.terminal import DONE, megabytes, note
+from voxrt_apps.terminal import DONE, FAILED, megabytes, note, print_table
 
 _EXPORT_EXTRA = ("torch", "transformers", "huggingface_hub", "onnx", "onnxscript", "silero_vad")
-_NAMED = ("context", "audio_context")
+_NAMED = ("context", "audio_context", "tower", "soc", "qnn_back_end")
+_QNN_ONLY = ("soc", "qnn_back_end")
 
 
 def register(add_command: AddCommand) -> None:
@@ -22,11 +26,15 @@ def register(add_command: AddCommand) -> None:
     add = parser.add_argument
     add("source", help="a checkpoint folder, a Hugging Face name, or a name from `voxrt models`")
     add("-o", "--output", type=Path, metavar="BUNDLE", help="the folder to write (in the cache)")
-    add("--target", default=DEFAULT_TARGET, help=f"the format: {', '.join(ENGINES)} (%(default)s)")
+    add("--target", default=DEFAULT_TARGET, help=f"{', '.join(ENGINES)}; several, as a,b; or all")
     add("--precision", help="int8, int4, fp16, bf16 or fp32, as the target allows (its usual one)")
     add("--revision", help="a branch, tag or commit on the hub")
-    add("--context", type=int, metavar="N", help="the tokens that Voxtral's decoder keeps (8192)")
-    add("--audio-context", type=int, metavar="N", help="the frames that its encoder keeps (750)")
+    add("--calibration", nargs="+", metavar="FILE", help="your own audio, text or images for int8")
+    add("--context", type=int, metavar="N", help="tokens: of a language model (2048), or Voxtral")
+    add("--audio-context", type=int, metavar="N", help="the frames that Voxtral's encoder keeps")
+    add("--tower", choices=["image", "text"], help="only one of CLIP's encoders")
+    add("--soc", help="for qnn: the Snapdragon to compile for (SM8650)")
+    add("--qnn-back-end", metavar="NAME", help="for qnn: htp, or another that is installed")
     parser.set_defaults(run=run)
 
 
@@ -38,21 +46,18 @@ def require_export_extra(what: str) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    targets = list(
+        ENGINES if arguments.target == "all" else dict.fromkeys(arguments.target.split(","))
+    )
+    if unknown := [target for target in targets if target not in ENGINES]:
+        raise OptionError(
+            f"unknown target {unknown[0]!r}; choose from {', '.join(ENGINES)}, or all"
+        )
     require_export_extra("exporting")
     note("Loading the exporter...")
-    import voxrt_exporters
-
-    folder = voxrt_exporters.export(
-        arguments.source,
-        arguments.output or cache_folder() / _cache_name(arguments),
-        target=arguments.target,
-        precision=arguments.precision,
-        revision=arguments.revision,
-        context=arguments.context,
-        audio_context=arguments.audio_context,
-        progress=lambda step: note(f"{step}..."),
-    )
-    bundle = Bundle.open(folder)
+    if len(targets) > 1:
+        return _export_each(arguments, targets)
+    bundle = _export(arguments, targets[0], arguments.output)
     for name, graph in bundle.manifest.graphs.items():
         if graph.delegates:
             note(f"The operators of {name}: {describe_delegates(graph)}")
@@ -60,15 +65,66 @@ def run(arguments: argparse.Namespace) -> int:
     for line in (f"Parity {status}", *(f"  {result}" for result in results)):
         note(line)
     note(f"Wrote {megabytes(bundle.size)}:")
-    print(folder)
+    print(bundle.folder)
     return DONE
 
 
-def _cache_name(arguments: argparse.Namespace) -> str:
+def _export_each(arguments: argparse.Namespace, targets: list[str]) -> int:
+    """Each in a process of its own, since a converter that crashes must not stop the others."""
+    rows, status = [("TARGET", "PRECISION", "SIZE", "PARITY", "TIME", "BUNDLE")], DONE
+    for target in targets:
+        own = argparse.Namespace(
+            **vars(arguments) | dict.fromkeys(_QNN_ONLY if target != "qnn" else ())
+        )
+        started, out = time.monotonic(), arguments.output and arguments.output / target
+        note(f"Exporting to {target}:")
+        try:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                bundle = pool.submit(_export, own, target, out).result()
+        except (VoxrtError, BrokenProcessPool) as error:
+            cause = (
+                error
+                if isinstance(error, VoxrtError)
+                else "its converter crashed, or ran out of memory"
+            )
+            rows.append(
+                (target, "", "", "failed", f"{time.monotonic() - started:.0f} s", str(cause))
+            )
+            status = FAILED
+            continue
+        manifest, loss = bundle.manifest, bundle.manifest.parity.loss
+        parity = manifest.parity.status + (
+            f", loss {loss.divergence:.2g} {loss.unit}" if loss else ""
+        )
+        took = f"{time.monotonic() - started:.0f} s"
+        rows.append(
+            (target, manifest.precision, megabytes(bundle.size), parity, took, str(bundle.folder))
+        )
+    print_table(rows)
+    return status
+
+
+def _export(arguments: argparse.Namespace, target: str, out: Path | None) -> Bundle:
+    import voxrt_exporters
+
+    folder = voxrt_exporters.export(
+        arguments.source,
+        out or cache_folder() / _cache_name(arguments, target),
+        target=target,
+        progress=lambda step: note(f"{step}..."),
+        **{
+            name: getattr(arguments, name)
+            for name in ("precision", "revision", "calibration", *_NAMED)
+        },
+    )
+    return Bundle.open(folder)
+
+
+def _cache_name(arguments: argparse.Namespace, target: str) -> str:
     """A name that says how the bundle differs from the default, so it never stands in for it."""
     source = Path(arguments.source)
     name = f"local-{source.resolve().name}" if source.is_dir() else short_name(arguments.source)
-    parts = [name, arguments.revision, arguments.target, arguments.precision]
-    parts += [f"{key}{value}" for key in _NAMED if (value := getattr(arguments, key))]
-    usual = (DEFAULT_TARGET, "int8") if arguments.target == DEFAULT_TARGET else ()
-    return "-".join(p for p in parts if p and p not in usual).replace("/", "--")
+    parts = [name, arguments.revision, target != DEFAULT_TARGET and target, arguments.precision]
+    parts += [f"{key}-{value}" for key in _NAMED if (value := getattr(arguments, key))]
+    parts.append(arguments.calibration and "calibrated")
+    return "-".join(filter(None, parts)).replace("/", "--")

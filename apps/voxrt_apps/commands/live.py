@@ -2,27 +2,26 @@
 
 import argparse
 import queue
-import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
 import voxrt
-from voxrt import DeviceLost, Event, Level, Overload, Ready, Update, Word
+from voxrt import DeviceLost, Event, Overload, Ready, Update, Word
 from voxrt.arrays import Array
 from voxrt.audio.files import AudioSource
-from voxrt.pipelines.transcription import named
+from voxrt.audio.sources import named
 from voxrt.text.formats import WRITERS, printable, to_json
 from voxrt.text.words import ends_sentence, group_segments
 from voxrt_apps.commands.model_options import ensure_bundle, load_model, stream_options
 from voxrt_apps.output import Output
-from voxrt_apps.terminal import DONE, FAILED, note, quiet_libraries, report
+from voxrt_apps.terminal import DONE, FAILED, note, report, stopping
 
 _EVENT_NAMES = {Update: "text", Ready: "ready", Overload: "overload", DeviceLost: "device_lost"}
 _MAX_HELD_WORDS = 200
@@ -31,10 +30,11 @@ _MAX_WAITING_BLOCKS = 250
 
 def from_microphone(arguments: argparse.Namespace, path: Path | None) -> int:
     options = stream_options(arguments)
-    with quiet_libraries():
-        listener = voxrt.Listener(lambda: load_model(arguments), device=arguments.device, **options)
+    listener = voxrt.Listener(
+        lambda: load_model(arguments), device=arguments.device, reconnect=False, **options
+    )
     ensure_bundle(arguments.model)
-    with Output(path) as output, listener, _stopping(listener.stop):
+    with Output(path) as output, listener, stopping(listener.stop):
         note(f"Listening to {listener.device_name}. Press Ctrl-C to finish.")
         started = time.monotonic()
         session = _Session(arguments, output if path else None, "mic")
@@ -47,7 +47,7 @@ def from_source(
     options = stream_options(arguments)
     model = load_model(arguments)
     pipe = _Pipe(open_source, lambda rate: model.stream(sample_rate=rate, **options))
-    with Output(path) as output, _stopping(pipe.stop):
+    with Output(path) as output, stopping(pipe.stop):
         return _Session(arguments, output if path else None, "-").run(pipe, pipe.summary)
 
 
@@ -104,23 +104,6 @@ class _Pipe:
             self._blocks.put(None)
         except Exception as error:
             self._blocks.put(error)
-
-
-@contextmanager
-def _stopping(stop: Callable[[], None]) -> Iterator[None]:
-    """The first Ctrl-C, or a request to terminate, finishes the last words. The second quits."""
-
-    def handle(*_: object) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        stop()
-
-    numbers = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
-    previous = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 class _Session:
@@ -194,5 +177,5 @@ class _Session:
 
 
 def _print_event(event: Event) -> None:
-    if not isinstance(event, Level):
+    if type(event) in _EVENT_NAMES:
         print(to_json({"event": _EVENT_NAMES[type(event)], **asdict(event)}), flush=True)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 
 import voxrt
 from voxrt import OptionError
-from voxrt.pipelines.speech import TranscribeArguments
+from voxrt.pipelines.options import TranscribeArguments
 from voxrt_apps.commands import AddCommand
 from voxrt_apps.commands.model_options import (
     add_model_options,
@@ -30,7 +30,7 @@ def register(add_command: AddCommand) -> None:
     summary = "measure where the time goes"
     parser = add_command("profile", help=summary, description=summary)
     add = parser.add_argument
-    add("input", nargs="?", help="an audio file (the sample), or a run saved as .json")
+    add("input", nargs="?", help="audio, an image, a prompt or an .npz; or a run saved as .json")
     add("--runs", type=int, metavar="N", help="after the warm-up (as many as fit 5 s)")
     add("--live", action="store_true", help="replay at the pace of speech, and time each word")
     add("--reference", type=Path, metavar="FILE", help="the true text, for the word error rate")
@@ -116,7 +116,7 @@ def _measure(arguments: argparse.Namespace, model: str) -> "Report":
     with progress_bar(f"Profiling {model}", 1.0, wanted=True) as show:
         return profile(
             folder,
-            arguments.input or voxrt.SAMPLE,
+            arguments.input,
             runs=arguments.runs,
             live=arguments.live,
             reference=reference,

@@ -11,7 +11,7 @@ import voxrt
 from voxrt import AudioError, OptionError
 from voxrt.audio import files
 from voxrt.audio.samples import MAX_CHANNELS, check_rate
-from voxrt.pipelines.transcription import named
+from voxrt.audio.sources import named
 from voxrt.text.formats import WRITERS
 from voxrt_apps.commands import AddCommand, live
 from voxrt_apps.commands.model_options import add_model_options, load_model, transcribe_options
@@ -22,7 +22,6 @@ from voxrt_apps.terminal import (
     note,
     print_table,
     progress_bar,
-    quiet_libraries,
     report,
 )
 
@@ -52,8 +51,7 @@ def register(add_command: AddCommand) -> None:
 
 
 def list_devices(arguments: argparse.Namespace) -> int:
-    with quiet_libraries():
-        found = voxrt.devices()
+    found = voxrt.devices()
     if not found:
         raise voxrt.MicrophoneError("no microphone was found; plug one in")
     print_table([(str(device.index), device.name) for device in found])
@@ -126,7 +124,7 @@ def _plan_outputs(
 
 def _transcribe_all(
     arguments: argparse.Namespace,
-    model: Callable[[], voxrt.SpeechModel],
+    model: Callable[[], voxrt.Model],
     names: list[str],
     output: Output,
 ) -> None:
@@ -148,7 +146,7 @@ def _transcribe_all(
 
 def _transcribe(
     arguments: argparse.Namespace,
-    model: Callable[[], voxrt.SpeechModel],
+    model: Callable[[], voxrt.Model],
     name: str,
     output: Output,
     write: Callable[[str], object],

@@ -4,34 +4,37 @@ import os
 import subprocess
 import sys
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Unpack, cast
 
 from msgspec.structs import replace as amend
 from numpy.typing import NDArray
 
 import voxrt
-from voxrt import OptionError, SpeechModel, Transcript, timing
+from voxrt import OptionError, Transcript, timing
 from voxrt.audio import files
 from voxrt.backends import OpTime
 from voxrt.catalog import DEFAULT_MODEL
-from voxrt.pipelines.speech import StreamArguments, TranscribeArguments
+from voxrt.pipelines.options import StreamArguments, TranscribeArguments
 from voxrt.timing import Span
 from voxrt_apps.profiler.machine import describe_machine, peak_memory_mb
 from voxrt_apps.profiler.replay import replay
 from voxrt_apps.profiler.report import Model, Report, Startup, Stats
 from voxrt_apps.profiler.words import units, word_error_rate
+from voxrt_apps.profiler.workloads import Given, workload
 
 MAX_RUNS = 10_000
 _AUTO_RUNS, _AUTO_S = (3, 50), 5.0  # with no count given: this many runs, for about this long
 _COLD_START = (
     "import sys, voxrt; _, bundle, threads, provider = sys.argv;"
-    "voxrt.load(bundle, threads=int(threads), provider=provider or None).transcribe(voxrt.SAMPLE);"
-    "print(flush=True)"
+    "model = voxrt.load(bundle, threads=int(threads), provider=provider or None);"
+    "{work}; print(flush=True)"
 )
+# Importing the profiler would add to the time, so speech does without.
+_SPEECH_WORK = "model.transcribe(voxrt.SAMPLE)"
+_OTHER_WORK = "from voxrt_apps.profiler.workloads import workload; workload(model).call(model)"
 
 
 def profile_call(
@@ -60,8 +63,8 @@ def profile_call(
 
 
 def profile(
-    model: SpeechModel | str | os.PathLike[str] = DEFAULT_MODEL,
-    audio: str | os.PathLike[str] | NDArray[Any] = voxrt.SAMPLE,
+    model: voxrt.Model | str | os.PathLike[str] = DEFAULT_MODEL,
+    given: Given = None,
     *,
     sample_rate: int | None = None,
     runs: int | None = None,
@@ -73,22 +76,23 @@ def profile(
     progress: Callable[[float], None] = lambda _: None,
     **options: Unpack[TranscribeArguments],
 ) -> Report:
-    """Profile transcription.
+    """Profile a model at its own work.
 
     model: a name or folder, loaded with `threads` and `provider`. For a model that is already
         loaded, the cold start and the load are not measured.
+    given: audio, an image, a prompt or an .npz of inputs, as suits it. Each has a default.
     live: replay the audio once, at the pace of speech, and measure each word's delay. A word's
         end is taken from the model's own transcription of the whole recording.
     reference: the true text, for the word error rate.
     ops: add the engine's times for each operator, from one more run.
-    options: as for `SpeechModel.transcribe`.
+    options: as for `Model.transcribe`.
     """
     if reference is not None and not units(reference):
         raise OptionError("the reference has no words; give the text that is spoken")
     if live and runs is not None:
         raise OptionError("a live profile is one replay; leave out the number of runs")
     load_ms = cold_start_ms = None
-    if isinstance(model, SpeechModel):
+    if isinstance(model, voxrt.Model):
         if threads or provider:
             raise OptionError("a loaded model keeps its own threads and provider; give its name")
         loaded = model
@@ -97,20 +101,22 @@ def profile(
         loaded = voxrt.load(model, threads=threads, provider=provider)
         load_ms = _ms(time.perf_counter() - started)
 
-    name = Path(audio).name if isinstance(audio, str | os.PathLike) else "samples"
-    name = name.encode(errors="replace").decode()
-    latest: list[Transcript] = []
-
-    def transcribe(chosen: SpeechModel = loaded) -> None:
-        latest[:] = [chosen.transcribe(audio, sample_rate=sample_rate, **options)]
-
+    work = workload(loaded, given, sample_rate, **options)
+    if (live or reference) and "transcribe" not in loaded.abilities:
+        raise OptionError("a live profile and a reference are for models that transcribe")
     if live:
-        report = _profile_live(loaded, audio, sample_rate, name, progress, options)
+        audio = voxrt.SAMPLE if given is None else given
+        report = _profile_live(loaded, audio, sample_rate, work.name, progress, options)
     else:
-        report = profile_call(transcribe, runs=runs, name=name, progress=progress)
-        audio_s = latest[0].duration
-        factor = _real_time_factor(report.total.p50 / 1e3, audio_s)
-        report = amend(report, audio_s=audio_s, real_time_factor=factor, text=latest[0].text)
+        latest: deque[object] = deque(maxlen=1)
+        report = profile_call(
+            lambda: latest.append(work.call(loaded)), runs=runs, name=work.name, progress=progress
+        )
+        if isinstance(result := latest[0], Transcript):
+            factor = _real_time_factor(report.total.p50 / 1e3, result.duration)
+            report = amend(
+                report, audio_s=result.duration, real_time_factor=factor, text=result.text
+            )
 
     # These come last, so that they add nothing to the peak memory.
     op_times: list[OpTime] = []
@@ -118,7 +124,7 @@ def profile(
         traced = voxrt.load(
             loaded.bundle.folder, threads=loaded.threads, provider=loaded.provider, time_ops=True
         )
-        transcribe(traced)
+        work.call(traced)
         op_times = sorted(traced.backend.op_times(), key=lambda op: -op.total_ms)
     if load_ms is not None:
         cold_start_ms = _cold_start_ms(loaded)
@@ -139,7 +145,7 @@ def profile(
 
 
 def _profile_live(
-    model: SpeechModel,
+    model: voxrt.Model,
     audio: str | os.PathLike[str] | NDArray[Any],
     sample_rate: int | None,
     name: str,
@@ -206,11 +212,14 @@ def _summarise(
     )
 
 
-def _cold_start_ms(model: SpeechModel) -> float:
+def _cold_start_ms(model: voxrt.Model) -> float:
     arguments = [str(model.bundle.folder), str(model.threads), model.provider or ""]
+    script = _COLD_START.format(
+        work=_SPEECH_WORK if "transcribe" in model.abilities else _OTHER_WORK
+    )
     started = time.perf_counter()
     with subprocess.Popen(
-        [sys.executable, "-P", "-c", _COLD_START, *arguments], stdout=subprocess.PIPE
+        [sys.executable, "-P", "-c", script, *arguments], stdout=subprocess.PIPE
     ) as child:
         assert child.stdout is not None
         if not child.stdout.readline():

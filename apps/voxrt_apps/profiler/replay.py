@@ -8,11 +8,11 @@ from typing import Unpack
 
 import numpy as np
 
-from voxrt import Listener, Overload, SpeechModel, Update, Word
+from voxrt import Listener, Model, Overload, Update, Word
 from voxrt.arrays import Floats
 from voxrt.audio.files import AudioSource
 from voxrt.audio.samples import Converter
-from voxrt.pipelines.speech import StreamArguments
+from voxrt.pipelines.options import StreamArguments
 from voxrt_apps.profiler.report import Live, Stats
 from voxrt_apps.profiler.words import WordClock
 
@@ -58,7 +58,7 @@ class Replay:
 
 
 def replay(
-    model: SpeechModel,
+    model: Model,
     source: AudioSource,
     spoken: Sequence[Word],
     progress: Callable[[float], None] = lambda _: None,

@@ -11,6 +11,9 @@ FAMILIES = {
     "indic_canary": "canary_indic:IndicCanary",
     "indic_transcribe": "canary_indic:IndicCanary",
     "voxtral_realtime": "voxtral:Voxtral",
+    "ecapa": "ecapa:Ecapa",
+    "clip": "clip:Clip",
+    **dict.fromkeys(("llama", "mistral", "qwen2", "mixtral"), "causal_lm:CausalLM"),
 }
 """By a checkpoint's model type. Each is imported only when it is needed."""
 

@@ -35,7 +35,7 @@ LOG_GUARD, DEVIATION_GUARD = 2.0**-24, 1e-5
 class Canary(Seq2Seq):
     def __init__(self, checkpoint: Path, bundle: Path, options: ExportOptions) -> None:
         self._bundle, self._model = bundle, self._load(checkpoint)
-        config = self._model.config.encoder_config
+        config, self._calibration = self._model.config.encoder_config, options.calibration
         activations = config.hidden_act, self._model.config.decoder_config.hidden_act
         if activations != ("silu", "relu"):
             raise ExportError(f"Canary with {' and '.join(activations)} is not supported")

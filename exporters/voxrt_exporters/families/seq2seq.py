@@ -1,10 +1,10 @@
 """What encoder-decoder speech families share: the decoder's graphs, and how they are checked."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,14 +12,25 @@ from torch import Tensor, nn
 
 from voxrt.arrays import Floats
 from voxrt.backends import Backend
-from voxrt.manifest import BATCH_AXIS, EncoderDecoderSpeech, StateInfo, TensorInfo
-from voxrt.pipelines.options import MAX_BEAM_SIZE
+from voxrt.decoding.cursor import MASKED
+from voxrt.manifest import (
+    BATCH_AXIS,
+    STEP_AXIS,
+    WANTED_AXIS,
+    EncoderDecoderSpeech,
+    StateInfo,
+    TensorInfo,
+)
+from voxrt.pipelines.options import MAX_BEAM_SIZE, SpeechOptions
 from voxrt.pipelines.recognizer import Recognizer
+from voxrt.pipelines.windowed import WindowedSpeech
 from voxrt_exporters.attention import CachedAttention, MemoryAttention, state_of
 from voxrt_exporters.eager import EagerBackend
 from voxrt_exporters.layers import TiedVocabulary, frozen, linear
-from voxrt_exporters.spec import Axis, Graphs, GraphSpec, Input
+from voxrt_exporters.spec import Axis, Family, Graphs, GraphSpec, Input, step_sizes
 from voxrt_exporters.speech import forced
+
+FIXED_STEP, FIXED_WANTED = 32, 8
 
 
 @dataclass(frozen=True)
@@ -106,14 +117,15 @@ class Decoder(nn.Module):
         state, memories = state_of(self), [block.get_submodule("cross") for block in self.blocks]
         tokens, frames = state[0].info.capacity, state[-1].info.capacity
         vocabulary, width = self.vocabulary.outputs, self.vocabulary.inputs
-        b, q = Axis(BATCH_AXIS, 2, MAX_BEAM_SIZE), Axis("Q", 3, tokens)
-        t, n = Axis("T", 5, frames), Axis("wanted", 4, tokens + 1)
+        b, q = Axis(BATCH_AXIS, 2, MAX_BEAM_SIZE), Axis(STEP_AXIS, 3, tokens)
+        t, n = Axis("T", 5, frames), Axis(WANTED_AXIS, 4, tokens + 1)
         return {
             "cross_kv": GraphSpec(
                 CrossKV([memory for memory in memories if isinstance(memory, MemoryAttention)]),
                 {"encoded": Input.of(torch.float32, 1, t, width)},
                 {},
                 fills=[tensor for tensor in state if tensor.info.kind == "memory"],
+                sizes=_frame_sizes(frames),
             ),
             "decoder": GraphSpec(
                 self,
@@ -121,7 +133,7 @@ class Decoder(nn.Module):
                     "tokens": Input.of(torch.int64, b, q, below=vocabulary),
                     "positions": Input.of(torch.int64, b, q, below=tokens),
                     "wanted": Input.of(torch.int64, n, below=q),
-                    "memory_bias": Input.of(torch.float32, b, t),
+                    "memory_bias": Input.of(torch.float32, b, t, padding=MASKED),
                     "memory_lengths": Input.of(torch.int64, b, below=frames + 1),
                 },
                 {
@@ -129,6 +141,7 @@ class Decoder(nn.Module):
                     "attention": TensorInfo("float32", ["B", len(self.alignment_heads), "Q", "T"]),
                 },
                 uses=state,
+                sizes=step_sizes(FIXED_STEP, FIXED_WANTED, T=frames),
             ),
         }
 
@@ -141,16 +154,22 @@ def encoder_graph(
         "features": Input.of(torch.float32, 1, mel_frames, mels),
         "lengths": Input.of(torch.int64, 1, below=frames * subsampling + 1),
     }
-    return GraphSpec(module, inputs | more, {"encoded": TensorInfo("float32", [1, "T", width])})
+    outputs = {"encoded": TensorInfo("float32", [1, "T", width])}
+    return GraphSpec(module, inputs | more, outputs, sizes=_frame_sizes(frames))
 
 
-class Seq2Seq(ABC):
-    options: ClassVar[Collection[str]] = ()
+def _frame_sizes(frames: int) -> dict[str, dict[str, int]]:
+    return {"short": {"T": frames * 2 // 5}, "long": {"T": frames}}
+
+
+class Seq2Seq(Family):
+    options = ("calibration",)
     parity_method = forced.PARITY_METHOD
     pipeline: EncoderDecoderSpeech
     graphs: Graphs
     _bundle: Path
     _model: Any
+    _calibration: Sequence[Path] | None
 
     @abstractmethod
     def _tokenize(self, text: str) -> list[int]: ...
@@ -160,7 +179,13 @@ class Seq2Seq(ABC):
         """[1, Q, V] from the source model and its own front end."""
 
     def calibrate(self, backend: Backend) -> None:
-        forced.calibrate(*self._clips(backend, "calibration"))
+        recognizer, clips = self._clips(backend, "calibration")
+        forced.calibrate(recognizer, clips)
+        if self._calibration:  # whose text is not known, so the model finds it
+            recordings = forced.calibration_audio(self._calibration)
+            speech = WindowedSpeech(recognizer, None)
+            for samples in recordings:
+                list(speech.transcriber(iter([samples]), SpeechOptions()))
 
     def probe(self, backend: Backend) -> Floats:
         return forced.probe(*self._clips(backend, "parity"))

@@ -1,8 +1,8 @@
 """Voxtral Realtime: its protocol, and how its export is checked."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from voxrt_exporters.eager import EagerBackend
 from voxrt_exporters.families.files import write_front_end, write_vocabulary
 from voxrt_exporters.families.voxtral_checkpoint import Tekken, load_source
 from voxrt_exporters.families.voxtral_graphs import build_graphs
-from voxrt_exporters.spec import ExportOptions
+from voxrt_exporters.spec import ExportOptions, Family
 from voxrt_exporters.speech import forced
 
 LANGUAGES = {
@@ -44,8 +44,9 @@ CALIBRATION_CLIPS = slice(0, 10, 3)
 _PROBE_RUNS = (39, *[1] * 4, 5)
 
 
-class Voxtral:
-    options: ClassVar[Collection[str]] = ("context", "audio_context")
+class Voxtral(Family):
+    pipeline: FrameSynchronousSpeech
+    options = ("context", "audio_context")
     parity_method = (
         "next-token distributions on synthetic speech, with its text forced: streamed in runs of "
         "1 to 39 steps, then through the offline encoder"

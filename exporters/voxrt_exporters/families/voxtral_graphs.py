@@ -184,6 +184,7 @@ def build_graphs(model: Any, info: FrameSynchronousSpeech) -> Graphs:
             },
             {"logits": TensorInfo("float32", [1, "wanted", text.vocab_size])},
             uses=state_of(decoder),
+            sensitive=True,
         ),
         "embedding": GraphSpec(
             Embedding(decoder.vocabulary),

@@ -42,7 +42,7 @@ class Whisper(Seq2Seq):
         self._model = _load_model(checkpoint)
         config = self._model.config
         settings = _generation_settings(checkpoint)
-        self._bundle = bundle
+        self._bundle, self._calibration = bundle, options.calibration
         # Everything else about Whisper's front end is the same for all checkpoints.
         self._extractor: Any = transformers.WhisperFeatureExtractor(config.num_mel_bins)
         self._window_frames = config.max_source_positions

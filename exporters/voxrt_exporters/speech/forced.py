@@ -4,7 +4,7 @@ Forced tokens make two models comparable at every position, even with random wei
 """
 
 import csv
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,11 +12,13 @@ import numpy as np
 import soundfile
 
 from voxrt.arrays import Floats
+from voxrt.audio.sources import open_audio
 from voxrt.pipelines.recognizer import Recognizer
 
 FOLDER = Path(__file__).parent
 SAMPLE_RATE = 16_000
 LEADING_SILENCE_S = 0.2
+CALIBRATION_S = 30
 SINGLE_STEPS = 6
 PARITY_METHOD = (
     "next-token distributions on synthetic speech of three lengths, with its text forced: "
@@ -37,6 +39,22 @@ def read_clips(use: str) -> Iterator[tuple[dict[str, str], Floats]]:
         for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE):
             if row["use"] == use:
                 yield row, soundfile.read(FOLDER / row["file"], dtype="float32")[0]
+
+
+def calibration_audio(paths: Sequence[Path] | None) -> Iterator[Floats]:
+    """The start of each of the user's recordings, or else the shipped clips."""
+    if not paths:
+        yield from (samples for _, samples in read_clips("calibration"))
+    for path in paths or ():
+        recording, blocks = open_audio(path, None, SAMPLE_RATE), []
+        with recording.closing():
+            for block in recording:
+                blocks.append(block)
+                if recording.read_s >= CALIBRATION_S:
+                    break
+        if recording.damage:
+            raise recording.damage
+        yield np.concatenate(blocks)[: CALIBRATION_S * SAMPLE_RATE]
 
 
 def openings(n_samples: int) -> list[Floats]:
@@ -70,7 +88,7 @@ def calibrate(recognizer: Recognizer, chosen: list[Clip]) -> None:
             len(clip.samples), np.float32
         )
         cursor.start(0, recognizer.encode(recognizer.front_end.log_mel(samples)))
-        cursor.step(0, [clip.tokens])
+        cursor.step(0, [clip.tokens], range(len(clip.tokens)))
 
 
 def probe(recognizer: Recognizer, chosen: list[Clip]) -> Floats:

@@ -3,6 +3,7 @@
 A graph takes one row. State that it uses is an MLState; state that it fills is an output.
 """
 
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -40,20 +41,30 @@ def _convert(graph: GraphSpec) -> Any:
         one_row=True,
     )
     passes = ct.PassPipeline.DEFAULT
+    passes.remove_passes(["common::add_int16_cast"])  # it narrows lengths that do not fit
     passes.append_pass("voxrt::IdleWrites")
+    exact = any(node.target is torch.ops.aten.log.default for node in program.graph.nodes)
     return ct.convert(
         # coremltools 9 does not know the alias that a whole slice leaves.
         program.run_decompositions({torch.ops.aten.alias.default: torch.clone}),
-        inputs=_inputs(graph),
+        inputs=_inputs(graph, np.float32 if exact else np.float16),
         outputs=[ct.TensorType(name) for name in (*graph.outputs, *(s.name for s in graph.fills))],
         minimum_deployment_target=ct.target.iOS18,
-        compute_precision=ct.precision.FLOAT16,
+        compute_precision=ct.transform.FP16ComputePrecision(_may_be_half)
+        if exact
+        else ct.precision.FLOAT16,
         pass_pipeline=passes,
         skip_model_load=True,
     )
 
 
-def _inputs(graph: GraphSpec) -> list[Any]:
+def _may_be_half(op: Any) -> bool:
+    """Not up to the first logarithm: a power spectrum has more range than fp16."""
+    later = itertools.dropwhile(lambda other: other.op_type != "log", op.enclosing_block.operations)
+    return any(other is op for other in itertools.islice(later, 1, None))
+
+
+def _inputs(graph: GraphSpec, floats: type) -> list[Any]:
     sizes = {
         str(axis): ct.RangeDim(axis.multiple, axis.multiple * axis.longest)
         for x in graph.inputs.values()
@@ -65,7 +76,7 @@ def _inputs(graph: GraphSpec) -> list[Any]:
         ct.TensorType(
             name,
             [n if isinstance(n, int) else sizes.get(n, 1) for n in x.info.shape],
-            np.float16 if x.example.is_floating_point() else np.int32,
+            floats if x.example.is_floating_point() else np.int32,
         )
         for name, x in graph.inputs.items()
     ]

@@ -4,8 +4,9 @@ State tensors are inputs, and come back as outputs that the backend binds to the
 """
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import onnx_ir as ir
 import torch
@@ -19,19 +20,22 @@ from voxrt_exporters.targets.tracing import Shapes, require_head_multiple, use_f
 
 OPSET = 23  # the first with Attention
 WEIGHTS_FILE = "model.weights"
+LARGEST_WHOLE_BYTES = 2**27  # a lone graph up to this size is one self-contained file
 SMALLEST_MOVED_BYTES, ALIGNMENT = 2**14, 64
 
 
 def lower(graphs: Graphs, folder: Path, scheme: Scheme) -> dict[str, Lowered]:
     lowered = {name: Lowered(f"{name}.onnx") for name in graphs}
-    with (folder / WEIGHTS_FILE).open("wb") as file:
-        offsets: dict[bytes, int] = {}
-        for name, graph in graphs.items():
-            require_head_multiple(graph.module, 8, "ONNX Runtime")
-            use_forms(graph.module, FORMS)
-            model = _trace(graph)
-            _move_weights(model, file, offsets)
-            ir.save(model, folder / lowered[name].file)
+    offsets: dict[bytes, int] = {}
+    for name, graph in graphs.items():
+        require_head_multiple(graph.module, 8, "ONNX Runtime")
+        use_forms(graph.module, FORMS)
+        model = _trace(graph)
+        size = sum(x.const_value.nbytes for x in model.graph.initializers.values() if x.const_value)
+        if len(graphs) > 1 or size > LARGEST_WHOLE_BYTES:
+            with (folder / WEIGHTS_FILE).open("ab") as file:
+                _move_weights(model, file, offsets)
+        ir.save(model, folder / lowered[name].file)
     return lowered
 
 
@@ -68,27 +72,53 @@ def _trace(graph: GraphSpec) -> ir.Model:
     shapes = Shapes(graph)
     rows = shapes.dims({0: graph.batch} if graph.batch else {})
     state = [slot.zeros(graph.batch.example if graph.batch else 1) for slot in graph.uses]
-    program = torch.onnx.export(
+    return to_onnx(
         _WithState(graph).eval(),
         (shapes.examples, state),
+        {},
+        [*graph.inputs, *(slot.name for slot in graph.uses)],
+        [*graph.outputs, *(updated_name(s.name) for s in (*graph.uses, *graph.fills))],
         dynamic_shapes=(shapes.dynamic, [rows for _ in state]),
-        input_names=[*graph.inputs, *(slot.name for slot in graph.uses)],
-        output_names=[*graph.outputs, *(updated_name(s.name) for s in (*graph.uses, *graph.fills))],
-        opset_version=OPSET,
+    )
+
+
+def to_onnx(
+    module: nn.Module,
+    in_order: tuple[Any, ...],
+    by_name: dict[str, Tensor],
+    inputs: list[str],
+    outputs: list[str],
+    *,
+    dynamic_shapes: Any = None,
+    opset: int = OPSET,
+) -> ir.Model:
+    program = torch.onnx.export(
+        module,
+        in_order,
+        kwargs=by_name,
+        dynamic_shapes=dynamic_shapes,
+        input_names=inputs,
+        output_names=outputs,
+        opset_version=opset,
         verbose=False,
     )
     assert program is not None
     model: ir.Model = program.model
+    for value in (value for node in model.graph for value in node.outputs):
+        if value.name in outputs and not value.is_graph_output():  # named for its operator
+            value.name = f"{value.name}.inner"
     # The tracer's notes hold stack traces, with the paths of the machine that exported.
     for noted in (model.graph, *model.graph):
         noted.metadata_props.clear()
     return model
 
 
+_INT4 = Scheme(bits=4, blocks=True, activations="block", int8_memory=True)
+_INT8 = Scheme(bits=8, activations="tensor", paired=True, int8_memory=True)
 TARGET = Target(
     {
-        "int8": Scheme(bits=8, activations="tensor", paired=True, int8_memory=True, rescoring=True),
-        "int4": Scheme(bits=4, blocks=True, activations="block", int8_memory=True, rescoring=True),
+        "int8": replace(_INT8, rescoring=True, finer=replace(_INT4, bits=8)),
+        "int4": replace(_INT4, rescoring=True, finer=_INT4),
         "fp32": Scheme(),
     },
     lower,

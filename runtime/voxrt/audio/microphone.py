@@ -8,6 +8,7 @@ import numpy as np
 
 from voxrt.arrays import Floats
 from voxrt.errors import MicrophoneError
+from voxrt.muting import muted
 
 _BLOCK_MS = 20
 _NONE_FOUND = "no microphone was found; plug one in, and check that this program may use it"
@@ -98,7 +99,8 @@ def _inputs() -> list[dict[str, Any]]:
     import miniaudio
 
     try:
-        return list(miniaudio.Devices(_real_backends()).get_captures())
+        with muted():  # ALSA writes of every device that it tries and does not find
+            return list(miniaudio.Devices(_real_backends()).get_captures())
     except miniaudio.MiniaudioError:
         return []
 

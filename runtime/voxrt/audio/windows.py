@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from voxrt.arrays import Array, Floats
-from voxrt.audio.vad import Frames
+from voxrt.audio.vad import Frames, VoiceDetector
 
 PAD_S = 0.5  # kept on both sides of speech, for the soft edges that the detector misses
 LONG_PAUSE_S = 2.0  # always ends a window, so that the model never dwells on non-speech
@@ -86,9 +86,16 @@ class Window:
 class WindowCutter:
     """The windows do not depend on how the frames were split between calls."""
 
-    def __init__(self, empty: Window, longest_s: float) -> None:
-        self._held = empty
+    def __init__(self, detector: VoiceDetector, rate: int, longest_s: float) -> None:
+        self._detector, empty = detector, detector.no_frames()
+        self._held = Window(empty, 0.0, empty.samples.shape[1] / rate)
         self._longest_s = min(longest_s, CUT_RANGE_S[1] + SHORTEST_TAIL_S)
+
+    def hear(self, samples: Floats) -> Iterator[Window]:
+        return self.push(self._detector.push(samples))
+
+    def finish(self) -> Iterator[Window]:
+        return self.push(self._detector.finish(), last=True)
 
     def push(self, frames: Frames, *, last: bool = False) -> Iterator[Window]:
         self._held = self._held.extended(frames)

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
+import voxrt.cancelling as cancelling
 from voxrt.arrays import Ints, Tensors
 from voxrt.backends import Backend, OpTime, State, reporting
 from voxrt.errors import BackendError
-from voxrt.manifest import BATCH_AXIS, GraphInfo, StateKind
+from voxrt.manifest import BATCH_AXIS, GraphInfo, StateKind, axis_of
 
 
 class Signature:
@@ -44,8 +45,7 @@ class Signature:
             return False
         for size, expected in zip(found, shape, strict=True):
             if isinstance(expected, str):
-                times, _, axis = expected.rpartition("*")
-                multiple = int(times or 1)
+                axis, multiple = axis_of(expected)
                 if not 1 <= size // multiple <= self._graph.axes.get(axis, 0):
                     return False
                 expected = multiple * lengths.setdefault(axis, size // multiple)
@@ -74,6 +74,7 @@ class CheckedBackend:
 
     def check(self, graph: str, inputs: Tensors, rows: int | None) -> Tensors:
         """The inputs, contiguous. rows: how many rows of state come with them."""
+        cancelling.check()
         if (signature := self._signatures.get(graph)) is None:
             raise BackendError(f"the bundle has no graph {graph!r}, only {', '.join(self._graphs)}")
         batch = signature.lengths(inputs).get(BATCH_AXIS, 1)

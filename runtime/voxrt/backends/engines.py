@@ -15,6 +15,8 @@ class Engine:
     """In voxrt.backends. It is also the name of the extra that installs `package`."""
     backend: str
     package: str
+    export_extra: str | None = None
+    """If its converter needs torch, and so cannot be in that extra."""
 
 
 _EXECUTORCH = Engine("executorch", "ExecuTorchBackend", "executorch")
@@ -24,6 +26,8 @@ ENGINES = {
     "executorch-coreml": _EXECUTORCH,
     "coreml": Engine("coreml", "CoreMLBackend", "coremltools"),
     "ggml": Engine("ggml", "GgmlBackend", "ggml"),
+    "litert": Engine("litert", "LiteRTBackend", "ai_edge_litert", "litert-export"),
+    "qnn": Engine("qnn", "QnnBackend", "onnxruntime_qnn"),
 }
 """By target. The first is the default."""
 DEFAULT_TARGET = next(iter(ENGINES))

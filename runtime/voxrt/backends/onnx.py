@@ -7,6 +7,7 @@ from collections import defaultdict
 from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
 
+import voxrt.cancelling as cancelling
 from voxrt.arrays import Tensors
 from voxrt.backends import EngineOptions, OpTime, choose_provider, reporting
 from voxrt.backends.host_state import HostState
@@ -20,9 +21,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime as ort
 
 ort.disable_telemetry_events()
+__all__ = ["FATAL_ONLY", "OnnxBackend", "OnnxGraph", "ort", "updated_name"]
 
 _CPU = "CPUExecutionProvider"
-_FATAL_ONLY = 4  # errors reach the caller as exceptions, so the engine need not print them
+FATAL_ONLY = 4  # errors reach the caller as exceptions, so the engine need not print them
 
 
 def updated_name(state: str) -> str:
@@ -37,7 +39,7 @@ class OnnxGraph:
         self._name = path.name
         settings = ort.SessionOptions()
         settings.intra_op_num_threads = options.threads
-        settings.log_severity_level = _FATAL_ONLY
+        settings.log_severity_level = FATAL_ONLY
         # The exporter has done the fusing. Higher levels add SkipLayerNormalization, which is
         # several times slower on the CPU than the two operators it replaces.
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
@@ -67,8 +69,14 @@ class OnnxGraph:
         self._outputs = [output.name for output in self.session.get_outputs()]
 
     def run(self, inputs: Tensors) -> Tensors:
-        with self.reporting("run"):
-            return dict(zip(self._outputs, self.session.run(self._outputs, inputs), strict=True))
+        settings = ort.RunOptions()
+        settings.log_severity_level = FATAL_ONLY
+        with (
+            cancelling.abortable(lambda: setattr(settings, "terminate", True)),
+            self.reporting("run"),
+        ):
+            results = self.session.run(self._outputs, inputs, settings)
+        return dict(zip(self._outputs, results, strict=True))
 
     def reporting(self, action: str) -> AbstractContextManager[None]:
         return reporting(f"ONNX Runtime could not {action} {self._name}")

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from voxrt.arrays import Floats, Tensors
+from voxrt.arrays import Floats, Ints, Tensors
 from voxrt.backends import State
 from voxrt.errors import ContextFullError
 from voxrt.timing import stage
 
 MASKED = -1e4  # an attention bias that hides a frame, and is finite in half precision too
+_NO_ATTENTION = np.zeros((1, 0, 0, 0), np.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,11 +66,11 @@ class Cursor:
             "tokens": ids,
             "positions": positions,
             "wanted": np.array(wanted, np.int64),
-            **self._memory_inputs(rows, ids.shape[1]),
+            **self._more_inputs(rows, positions),
         }
         outputs = self._state.run("decoder", inputs, rows)
         self.positions[first_row : rows.stop] += ids.shape[1]
-        return Step(outputs["logits"], outputs["attention"])
+        return Step(outputs["logits"], outputs.get("attention", _NO_ATTENTION))
 
     def rewind(self, row: int, count: int) -> None:
         """Forget a row's last `count` tokens."""
@@ -84,7 +85,8 @@ class Cursor:
         self.positions[target] = tokens
         self._memories[target] = memory
 
-    def _memory_inputs(self, rows: range, n_tokens: int) -> Tensors:
+    def _more_inputs(self, rows: range, positions: Ints) -> Tensors:
+        n_tokens = positions.shape[1]
         biases = [self._memories[row].bias for row in rows]
         # Fused attention takes a memory no longer than the tokens for their own first prefill.
         lengths = np.array([max(len(bias), n_tokens + 1) for bias in biases], np.int64)

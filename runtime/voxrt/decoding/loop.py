@@ -1,5 +1,6 @@
 """The one decode loop. Searches share each step, and a finished one's rows go to the next."""
 
+import itertools
 from collections.abc import Callable, Iterator
 
 from voxrt.decoding.cursor import Cursor
@@ -16,13 +17,20 @@ def decode(
     caller can answer a finished search with another. A search's result does not depend on which
     others ran beside it.
     """
+    return itertools.chain.from_iterable(decode_steps(cursor, next_search, beam_size=beam_size))
+
+
+def decode_steps(
+    cursor: Cursor, next_search: Callable[[], Search | None], *, beam_size: int = 1
+) -> Iterator[list[Search]]:
+    """As `decode`, but yields after every step, with the searches that it finished."""
     # Each search's open hypotheses are in these rows. Together they are rows 0..n, with no gaps.
     rows: dict[Search, list[int]] = {}
     while True:
         while (len(rows) + 1) * beam_size <= cursor.rows and (search := next_search()):
             row = sum(map(len, rows.values()))
             rows[search] = [row] * _prefill(cursor, row, search)
-            yield from _settle(cursor, rows)
+            yield _settle(cursor, rows)
         if not rows:
             return
         last_tokens = {
@@ -37,7 +45,7 @@ def decode(
                     [step.logits[row, 0] for row in own], [step.attention[row, :, 0] for row in own]
                 )
                 rows[search] = [own[parent] for parent in parents]
-        yield from _settle(cursor, rows)
+        yield _settle(cursor, rows)
 
 
 def decode_one(cursor: Cursor, search: Search) -> Search:

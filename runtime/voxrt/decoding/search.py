@@ -94,8 +94,8 @@ class Search:
 
     def _choose(self, logprobs: Floats) -> list[int]:
         if self._random is not None:
-            noise = self._random.gumbel(size=len(logprobs))
-            return [int(np.argmax(logprobs + self.temperature * noise))]
+            shares = np.cumsum(np.exp((logprobs - logprobs.max()) / self.temperature), dtype=float)
+            return [int(np.searchsorted(shares, self._random.random() * shares[-1], "right"))]
         if self.beam_size == 1:
             return [int(logprobs.argmax())]
         # One spare, since a token that ends its hypothesis leaves room in the beam.

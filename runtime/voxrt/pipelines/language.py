@@ -14,6 +14,12 @@ _SURE = 0.9
 _ENOUGH_S = 30.0
 _FADED_NATS = 7.5  # still sure among a hundred languages
 
+_CURRENT_CODES = {"jw": "jv", "iw": "he"}  # models still use these withdrawn ones
+
+
+def iso_code(code: str) -> str:
+    return _CURRENT_CODES.get(code, code)
+
 
 def allowed_languages(
     every: Collection[str], names: Mapping[str, str], language: str | Sequence[str] | None
@@ -24,7 +30,7 @@ def allowed_languages(
     """
     if language is None or language == "auto":
         return list(every)
-    known = {code: code for code in every} | dict(names)
+    known = {key: code for code in every for key in (iso_code(code), code)} | dict(names)
     codes = []
     for given in [language] if isinstance(language, str) else language:
         key = given.strip().lower()

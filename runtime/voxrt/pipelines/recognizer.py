@@ -15,7 +15,7 @@ from voxrt.decoding.rules import SpeechRules, repeated_tail
 from voxrt.decoding.search import Hypothesis, Search
 from voxrt.errors import OptionError
 from voxrt.manifest import EncoderDecoderSpeech, PaddingInfo
-from voxrt.pipelines.language import LanguageEvidence, allowed_languages
+from voxrt.pipelines.language import LanguageEvidence, allowed_languages, iso_code
 from voxrt.pipelines.options import SpeechOptions
 from voxrt.text.vocabulary import Vocabulary
 from voxrt.timing import stage
@@ -26,7 +26,10 @@ MAX_REPEATED_TOKENS_PER_S = 8  # and "no, no, no" under this
 # Whisper's own test for a window with no speech.
 NO_SPEECH_PROBABILITY, NO_SPEECH_LOGPROB = 0.6, -1.0
 HESITANT_LOGPROB = -0.5
-_ALWAYS_OFFERED = ("language", "task", "beam_size", "temperature", "seed", "word_times", "vad")
+_ALWAYS_OFFERED = (
+    *("language", "language_model", "task", "beam_size", "temperature", "seed"),
+    *("word_times", "vad"),
+)
 _USUAL = SpeechOptions()
 
 
@@ -80,6 +83,12 @@ class Recognizer:
             )
         self.context(options.prompt)
         codes = allowed_languages(ids.languages, ids.language_names, options.language)
+        if (judge := options.language_model) and len(codes) > 1:
+            codes = [code for code in codes if iso_code(code) in judge.languages]
+            if not codes or judge.sample_rate != self.info.front_end.sample_rate:
+                raise OptionError(
+                    "the language model knows none of these languages, or hears at another rate"
+                )
         return LanguageEvidence(codes)
 
     def encode(self, log_mel: Floats, *, full: bool = False) -> Memory:
@@ -121,17 +130,29 @@ class Recognizer:
         }
         return self._backend.run("encoder", inputs)["encoded"]
 
-    def weigh_language(
-        self, cursor: Cursor, memory: Memory, evidence: LanguageEvidence, speech_s: float
-    ) -> LanguageEvidence:
-        """Add the model's opinion of one window to the evidence. Uses the cursor's row 0."""
+    def language_logits(self, cursor: Cursor, memory: Memory) -> Floats:
+        """[V] for the place of the language in the prompt. Uses the cursor's row 0."""
         start = self.ids.prompt[: self.ids.prompt.index("language")]
         cursor.start(0, memory)
         with stage("language"):
             tokens = [token for token in start if isinstance(token, int)]
-            logits = cursor.step(0, [tokens], [len(tokens) - 1]).logits[0, 0]
-        candidates = np.array([self.ids.languages[code] for code in evidence.codes])
-        return evidence.plus(logits[candidates], speech_s)
+            logits: Floats = cursor.step(0, [tokens], [len(tokens) - 1]).logits[0, 0]
+            return logits
+
+    def weigh_language(
+        self,
+        cursor: Cursor,
+        memory: Memory,
+        window: Window,
+        evidence: LanguageEvidence,
+        options: SpeechOptions,
+    ) -> LanguageEvidence:
+        """Add an opinion of one window to the evidence: this model's, or the `language_model`'s."""
+        if judge := options.language_model:
+            places = [judge.languages.index(iso_code(code)) for code in evidence.codes]
+            return evidence.plus(judge.logits(window.samples)[places], window.speech_s)
+        tokens = np.array([self.ids.languages[code] for code in evidence.codes])
+        return evidence.plus(self.language_logits(cursor, memory)[tokens], window.speech_s)
 
     def context(self, text: str) -> list[int]:
         """The tokens of a caller's prompt."""

@@ -64,7 +64,7 @@ class RecordedTranscriber:
             if (job := self._take_window()) is None:
                 return
             self.evidence = self._recognizer.weigh_language(
-                self._cursor, self._encode(job), self.evidence, job.window.speech_s
+                self._cursor, self._encode(job), job.window, self.evidence, self._options
             )
 
     def _take_window(self) -> _Job | None:

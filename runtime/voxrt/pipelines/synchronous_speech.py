@@ -11,6 +11,7 @@ from voxrt.pipelines.language import allowed_languages
 from voxrt.pipelines.options import SpeechOptions
 from voxrt.pipelines.stream import FINAL_PAUSE_S, Stream
 from voxrt.pipelines.synchronous import FrameModel, Tokens
+from voxrt.pipelines.transcription import SpeechPipeline
 from voxrt.results import Segment, Update, Word
 from voxrt.text.words import ends_sentence, group_segments, is_punctuation, spaced, starts_word
 
@@ -20,7 +21,7 @@ WORD_S, LETTER_S = 0.1, 0.06
 MAX_OPEN_WORDS = 200  # a recording's text goes out at each sentence's end, or else this often
 
 
-class SynchronousSpeech:
+class SynchronousSpeech(SpeechPipeline):
     def __init__(self, model: FrameModel) -> None:
         self.model = model
         self.languages = list(model.info.languages)

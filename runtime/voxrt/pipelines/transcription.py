@@ -1,16 +1,20 @@
 """One recording on its way from blocks of samples to segments."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from dataclasses import replace
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
+import voxrt.cancelling as cancelling
 from voxrt.arrays import Floats
-from voxrt.audio.files import AudioSource
-from voxrt.audio.samples import Converter
+from voxrt.audio.sources import Recording
 from voxrt.errors import AudioError
+from voxrt.pipelines.options import SpeechOptions
+from voxrt.pipelines.stream import Stream
 from voxrt.results import Segment, Transcript
-from voxrt.timing import stage
+
+Progress: TypeAlias = Callable[[float, float | None], object]
+"""Takes the seconds done, and the whole length if it is known."""
 
 
 class Transcriber(Protocol):
@@ -21,6 +25,21 @@ class Transcriber(Protocol):
         """Segments in order, with the time reached."""
 
 
+class SpeechPipeline(ABC):
+    languages: list[str]
+    sample_rate: int
+
+    @abstractmethod
+    def check(self, options: SpeechOptions) -> object:
+        """Refuse options that the model cannot follow."""
+
+    @abstractmethod
+    def transcriber(self, samples: Iterator[Floats], options: SpeechOptions) -> Transcriber: ...
+
+    @abstractmethod
+    def stream(self, rate: int, options: SpeechOptions) -> Stream: ...
+
+
 class Transcription:
     """Iterate once to get the segments as they are finished.
 
@@ -29,22 +48,18 @@ class Transcription:
 
     def __init__(
         self,
-        source: AudioSource,
-        rate: int,
-        start: Callable[[Iterator[Floats]], Transcriber],
-        name: str = "",
+        recording: Recording,
+        transcriber: Transcriber,
+        progress: Progress | None,
+        cancel: cancelling.Cancel | None,
     ) -> None:
-        """start: takes mono samples at `rate`."""
-        self._source = source
-        self._name = name
-        self._rate = rate
-        self._transcriber = start(self._samples())
-        self._damage: AudioError | None = None
-        self._read_s = 0.0
-        self.expected_s = source.duration_s
+        self._recording, self._transcriber = recording, transcriber
+        self._progress, self._cancel = progress, cancel
+        self.expected_s = recording.expected_s
         """The length of the audio, if its header tells."""
         self.done_s = 0.0
         """How far into the audio the segments have come."""
+        self.cancelled = False
 
     @property
     def language(self) -> str | None:
@@ -54,16 +69,19 @@ class Transcription:
     @property
     def duration(self) -> float:
         """How much audio has been read."""
-        return round(self._read_s, 3)
+        return round(self._recording.read_s, 3)
 
     def __iter__(self) -> Iterator[Segment]:
-        with closing(self._source.blocks):
-            for segments, done_s in self._transcriber:
-                self.done_s = done_s
+        with self._recording.closing():
+            for segments, done_s in cancelling.until(self._cancel, iter(self._transcriber)):
+                self._reach(min(done_s, self._recording.read_s))
                 yield from map(self._inside_audio, segments)
-        self.done_s = self._read_s
-        if self._damage:
-            raise named(self._damage, self._name)
+        self.cancelled = bool(self._cancel and self._cancel.is_set())
+        if self.cancelled:
+            return
+        self._reach(self._recording.read_s)
+        if self._recording.damage:
+            raise self._recording.damage
 
     def result(self) -> Transcript:
         """Run to the end."""
@@ -74,25 +92,12 @@ class Transcription:
         except AudioError as error:
             error.transcript = Transcript(tuple(segments), self.language, self.duration)
             raise
-        return Transcript(tuple(segments), self.language, self.duration)
+        return Transcript(tuple(segments), self.language, self.duration, self.cancelled)
 
-    def _samples(self) -> Iterator[Floats]:
-        converter, current_rate = Converter(self._rate, self._rate), self._rate
-        try:
-            while True:
-                with stage("read"):
-                    if (item := next(self._source.blocks, None)) is None:
-                        break
-                block, rate = item
-                if rate != current_rate:  # joined files can change rate midway
-                    yield converter.finish()
-                    converter, current_rate = Converter(rate, self._rate), rate
-                samples = converter.push(block)
-                self._read_s += len(block) / rate
-                yield samples
-        except AudioError as error:
-            self._damage = error
-        yield converter.finish()
+    def _reach(self, done_s: float) -> None:
+        self.done_s = done_s
+        if self._progress:
+            self._progress(done_s, self.expected_s)
 
     def _inside_audio(self, segment: Segment) -> Segment:
         """The last window was padded to a whole frame."""
@@ -103,10 +108,3 @@ class Transcription:
             replace(w, start=min(w.start, end), end=min(w.end, end)) for w in segment.words
         )
         return Segment(segment.text, min(segment.start, end), end, words)
-
-
-def named(error: AudioError, name: str) -> AudioError:
-    """The same error, starting with the name of the file."""
-    if name:
-        error.args = (f"{name}: {error}",)
-    return error

@@ -126,7 +126,7 @@ class Utterance:
             update = self._commit(reading, len(reading.tokens), final=True)
             if reading.tokens:
                 if len(self._prior.codes) > 1:
-                    self._weigh_language(reading.search.memory, self._speech_s)
+                    self._weigh_language(reading.search.memory)
                 self._prior = self._evidence.faded()
         self._reset()
         return update
@@ -167,9 +167,9 @@ class Utterance:
     def _pass(self, window: Window, log_mel: Floats) -> Reading:
         recognizer = self._recognizer
         memory = recognizer.encode(log_mel)
-        self._speech_s = window.speech_s
+        self._window = window
         if not self._prefix.tokens and len(self._prior.codes) > 1:
-            self._weigh_language(memory, window.speech_s)
+            self._weigh_language(memory)
         search = recognizer.search(
             memory,
             self._evidence.best,
@@ -190,9 +190,9 @@ class Utterance:
         self._reading = reading
         return reading
 
-    def _weigh_language(self, memory: Memory, speech_s: float) -> None:
+    def _weigh_language(self, memory: Memory) -> None:
         self._evidence = self._recognizer.weigh_language(
-            self._cursor, memory, self._prior, speech_s
+            self._cursor, memory, self._window, self._prior, self._options
         )
 
     def _language_known(self) -> bool:

@@ -2,17 +2,21 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from voxrt.arrays import Floats
 from voxrt.audio.vad import VadGraph, VoiceDetector
 from voxrt.audio.windows import Window, WindowCutter
+from voxrt.pipelines.identification import LanguageScorer
 from voxrt.pipelines.live import RereadingStream
 from voxrt.pipelines.options import SpeechOptions
 from voxrt.pipelines.recognizer import Recognizer
 from voxrt.pipelines.recorded import RecordedTranscriber
+from voxrt.pipelines.transcription import SpeechPipeline
 
 
-class WindowedSpeech:
-    def __init__(self, recognizer: Recognizer, vad: VadGraph) -> None:
+class WindowedSpeech(SpeechPipeline):
+    def __init__(self, recognizer: Recognizer, vad: VadGraph | None) -> None:
         self.recognizer, self._vad = recognizer, vad
         self.languages = list(recognizer.ids.languages)
         self.sample_rate = recognizer.info.front_end.sample_rate
@@ -27,12 +31,28 @@ class WindowedSpeech:
         return RereadingStream(self.recognizer, self._detector(True), rate, options)
 
     def _windows(self, samples: Iterator[Floats], vad: bool) -> Iterator[Window]:
-        detector = self._detector(vad)
-        frame_s = self.recognizer.info.vad.frame_samples / self.sample_rate
-        cutter = WindowCutter(Window(detector.no_frames(), 0.0, frame_s), self.recognizer.window_s)
+        cutter = WindowCutter(self._detector(vad), self.sample_rate, self.recognizer.window_s)
         for block in samples:
-            yield from cutter.push(detector.push(block))
-        yield from cutter.push(detector.finish(), last=True)
+            yield from cutter.hear(block)
+        yield from cutter.finish()
 
     def _detector(self, enabled: bool) -> VoiceDetector:
         return VoiceDetector(self.recognizer.info.vad, self._vad if enabled else None)
+
+
+class PromptedScorer(LanguageScorer):
+    """The language that a recognizer would put in its own prompt."""
+
+    def __init__(self, recognizer: Recognizer, vad: VadGraph) -> None:
+        ids, info = recognizer.ids, recognizer.info
+        # A code's usual name comes before its others.
+        names = {code: name.title() for name, code in reversed(ids.language_names.items())}
+        languages = {code: names.get(code, code) for code in ids.languages}
+        super().__init__(languages, info.front_end.sample_rate, info.vad, vad)
+        self._recognizer, self._tokens = recognizer, np.array(list(ids.languages.values()))
+
+    def logits(self, samples: Floats) -> Floats:
+        recognizer = self._recognizer
+        memory = recognizer.encode(recognizer.front_end.log_mel(samples))
+        logits: Floats = recognizer.language_logits(recognizer.new_cursor(1), memory)[self._tokens]
+        return logits

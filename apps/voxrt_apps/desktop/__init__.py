@@ -1,0 +1,1 @@
+"""The captions window: an example of voxrt inside a desktop app."""
