@@ -6,11 +6,12 @@ from hypothesis import settings
 import voxrt
 from exports import Exports
 from seeded import save_checkpoint
+from sound_server import server  # noqa: F401 (a fixture)
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 
-REAL_WEIGHTS = {"cache", "model", "tiny"}
+REAL_WEIGHTS = {"cache", "model", "tiny", "smollm"}
 
 
 def pytest_collection_modifyitems(items):
@@ -33,8 +34,8 @@ def cache(cache_folder):
     """Exports a real checkpoint into the cache, once."""
     import voxrt_exporters
 
-    def export(name, precision="int8"):
-        folder = cache_folder / (name if precision == "int8" else f"{name}-{precision}")
+    def export(name, precision=None):
+        folder = cache_folder / (f"{name}-{precision}" if precision else name)
         if not folder.exists():
             try:
                 voxrt_exporters.export(name, folder, precision=precision)

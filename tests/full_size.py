@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 
 import seeded_speech
+from references import run_reference
 
 VOXTRAL = {
     **{"dim": 3072, "n_layers": 26, "hidden_dim": 9216, "n_heads": 32, "n_kv_heads": 8},
@@ -44,7 +45,19 @@ def indic_canary(folder):
     seeded_speech.save_indic_canary(folder, 1024, (32, 24), 8, 256)
 
 
+def ecapa(folder):
+    run_reference("speechbrain", _MAKE.format("make_ecapa", "1024"), folder)
+
+
+def clip(folder):
+    run_reference("open_clip", _MAKE.format("make_clip", "True"), folder)
+
+
+_MAKE = "import {0}, pathlib; {0}.save(pathlib.Path(sys.argv[1]), {1})"
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     (out := Path(sys.argv[2])).mkdir(parents=True)
-    {"voxtral": voxtral, "indic-canary": indic_canary}[sys.argv[1]](out)
+    {"voxtral": voxtral, "indic-canary": indic_canary, "ecapa": ecapa, "clip": clip}[sys.argv[1]](
+        out
+    )

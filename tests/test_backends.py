@@ -19,7 +19,6 @@ TOLERANCES = {
     "onnx-int4": REORDERED_SUMS,
     "onnx-fp32": SAME_SUMS,
     "executorch-int8": REORDERED_SUMS,
-    "executorch-int4": REORDERED_SUMS,
     "executorch-fp32": SAME_SUMS,
     "coreml-fp16": REORDERED_SUMS,
     "coreml-int4": REORDERED_SUMS,
@@ -27,6 +26,8 @@ TOLERANCES = {
     "ggml-int4": REORDERED_SUMS,
     "ggml-bf16": REORDERED_SUMS,
     "ggml-fp32": SAME_SUMS,
+    "litert-int8": REORDERED_SUMS,
+    "qnn-int8": REORDERED_SUMS,
 }
 TOKENS = [260, 261, 265, 269, 40, 41, 42, 43]
 

@@ -17,16 +17,16 @@ def edit(change):
 
 
 def flip_a_bit(folder):
-    data = bytearray((folder / "decoder.weights").read_bytes())
+    data = bytearray((folder / "model.weights").read_bytes())
     data[len(data) // 2] ^= 1
-    (folder / "decoder.weights").write_bytes(data)
+    (folder / "model.weights").write_bytes(data)
 
 
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (flip_a_bit, "decoder.weights does not match its checksum"),
-        (lambda f: (f / "encoder.weights").write_bytes(b"abc"), "encoder.weights has 3 bytes"),
+        (flip_a_bit, "model.weights does not match its checksum"),
+        (lambda f: (f / "model.weights").write_bytes(b"abc"), "model.weights has 3 bytes"),
         (lambda f: (f / "vad.onnx").unlink(), "vad.onnx is missing"),
         (lambda f: (f / "manifest.json").unlink(), "not a bundle"),
         (lambda f: (f / "manifest.json").write_text('{"format_ver'), "manifest.json is invalid"),

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import voxrt
 from material import ROOT, SAMPLE_WORDS, words
 
 
@@ -37,6 +38,25 @@ def test_a_wheel_built_from_the_sdist(model, seeded, tmp_path):
     done = call(scripts / "voxrt", "transcribe", "--sample", "--model", "whisper-medium")
     assert done.returncode == 1 and "needs the export extra" in done.stderr
     assert len(list((tmp_path / "env").rglob("voxrt_exporters/speech/*.opus"))) == 13
+
+    # An app, frozen with its bundle and run from elsewhere with no Python on the path.
+    call(scripts / "pip", "install", "--no-compile", "pyinstaller", check=True)
+    data = f"{model.bundle.folder}:model"
+    call(
+        scripts / "pyinstaller",
+        ROOT / "examples" / "dictate.py",
+        "--add-data",
+        data,
+        cwd=tmp_path,
+        check=True,
+    )
+    app = shutil.move(tmp_path / "dist" / "dictate", tmp_path / "an äpp")
+    hidden = (tmp_path / "env").rename(tmp_path / "hidden")
+    done = subprocess.run(
+        [app / "dictate", voxrt.SAMPLE], env={"PATH": ""}, cwd="/", capture_output=True, text=True
+    )
+    hidden.rename(tmp_path / "env")
+    assert (words(done.stdout), done.stderr) == (SAMPLE_WORDS, "")
 
     # The ExecuTorch binding is in the wheel, and needs only the libraries of ExecuTorch's.
     command = [scripts / "voxrt", "transcribe", "--sample", "--model", seeded["executorch-int8"]]

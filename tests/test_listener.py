@@ -1,73 +1,44 @@
 """The listener and `voxrt transcribe mic`, through a real virtual microphone."""
 
+import asyncio
+import itertools
 import json
 import os
 import pty
-import shutil
 import signal
 import subprocess
-import tempfile
 import threading
 import time
 
 import numpy as np
 import pytest
-import soundfile
-import soxr
 
 import voxrt
-from material import COMMAND, LIGHTS, LIGHTS_WORDS, RATE, assert_refused, join, run, silence, words
-from voxrt import DeviceLost, Level, Listener, Overload, Ready, Update, listener
-
-
-class SoundServer:
-    def __init__(self, folder):
-        self.folder = folder
-        self.start()
-
-    def start(self):
-        modules = [
-            f"module-native-protocol-unix socket={self.folder}/socket auth-anonymous=1",
-            "module-null-sink sink_name=spare norewinds=1",
-            "module-null-sink sink_name=virtual rate=44100 channels=2 norewinds=1 "
-            "sink_properties=device.description=Virtual",
-        ]
-        self.process = subprocess.Popen(
-            ["pulseaudio", "-n", "--daemonize=no", "--exit-idle-time=-1"]
-            + [f"--load={module}" for module in modules],
-            env={**os.environ, "HOME": self.folder},
-            stderr=subprocess.DEVNULL,
-        )
-        for _ in range(200):
-            if self.control("set-default-source", "virtual.monitor") == 0:
-                return
-            time.sleep(0.05)
-        pytest.fail("PulseAudio did not start")
-
-    def control(self, *arguments):
-        return subprocess.run(["pactl", *arguments], capture_output=True).returncode
-
-    def say(self, audio):
-        """Returns when it has been played. The right channel is wired backwards."""
-        audio = soxr.resample(audio, RATE, 44100)
-        soundfile.write(f"{self.folder}/say.wav", np.stack([audio, -audio], 1), 44100)
-        subprocess.run(["paplay", "-d", "virtual", f"{self.folder}/say.wav"], check=True)
-
-    def stop(self):
-        self.process.kill()
-        self.process.wait()
-
-
-@pytest.fixture
-def server(monkeypatch):
-    if not (shutil.which("pulseaudio") and shutil.which("paplay")):
-        pytest.skip("needs pulseaudio and pulseaudio-utils")
-    with tempfile.TemporaryDirectory() as folder:  # a socket's path must be short
-        monkeypatch.setenv("XDG_RUNTIME_DIR", folder)
-        monkeypatch.setenv("PULSE_SERVER", f"unix:{folder}/socket")
-        running = SoundServer(folder)
-        yield running
-        running.stop()
+from material import (
+    COMMAND,
+    LIGHTS,
+    LIGHTS_WORDS,
+    RATE,
+    SAMPLE,
+    assert_refused,
+    join,
+    run,
+    silence,
+    words,
+)
+from voxrt import (
+    DeviceBack,
+    DeviceLost,
+    Level,
+    Listener,
+    Overload,
+    Ready,
+    SpeechEnd,
+    SpeechStart,
+    Update,
+    listener,
+    turn,
+)
 
 
 def committed(events):
@@ -97,7 +68,7 @@ def test_speech_during_the_load_and_just_before_the_stop_is_kept(server, model):
 
 @pytest.mark.parametrize("fault", ["unplugged", "server dies", "callbacks stop"])
 def test_a_lost_device_keeps_the_text_and_a_restart_works(server, model, fault):
-    with Listener(model, device="virtual", language="en") as ear:
+    with Listener(model, device="virtual", language="en", reconnect=False) as ear:
         server.say(LIGHTS)
         if fault == "unplugged":
             server.control("unload-module", "2")
@@ -194,7 +165,7 @@ class Burst:
 
 
 def test_lost_audio_is_reported(model):
-    audio = join(LIGHTS, silence(listener.BUFFER_S + 7 - len(LIGHTS) / RATE))
+    audio = join(LIGHTS, silence(turn.BUFFER_S + 7 - len(LIGHTS) / RATE))
     with Listener(model, device=Burst(audio)) as ear:
         pass
     events = list(ear)
@@ -206,3 +177,63 @@ def test_an_error_on_the_worker_reaches_the_caller(model):
     ear = Listener(model, device=Burst(LIGHTS), language="klingon")
     with ear, pytest.raises(voxrt.OptionError, match="klingon"):
         list(ear)
+
+
+def kinds(events):
+    """Their types in order, without levels, and with a run of updates as one."""
+    types = (type(event) for event in events if not isinstance(event, Level))
+    return [kind for kind, _ in itertools.groupby(types)]
+
+
+def test_a_device_that_comes_back_is_heard_again_on_the_same_clock(server, model):
+    events = []
+    with Listener(model, device="virtual", language="en") as ear:
+        server.say(LIGHTS)
+        server.stop()
+        events += itertools.takewhile(lambda event: not isinstance(event, DeviceLost), ear)
+        server.start()
+        events += itertools.takewhile(lambda event: not isinstance(event, DeviceBack), ear)
+        server.say(LIGHTS)
+    events += ear
+    assert committed(events) == LIGHTS_WORDS * 2
+    starts = [word.start for event in events if isinstance(event, Update) for word in event.words]
+    assert starts == sorted(starts) and starts[10] - starts[9] > listener.LOST_AFTER_S
+
+
+def test_push_to_talk_with_a_callback(server, model):
+    events = []
+    with Listener(
+        model, device="virtual", language="en", paused=True, on_event=events.append
+    ) as ear:
+        server.say(SAMPLE[:32000])
+        with ear.talking():
+            server.say(LIGHTS)
+        assert ear.paused
+        time.sleep(0.3)
+        server.say(SAMPLE[:32000])
+    assert committed(events) == LIGHTS_WORDS
+    assert kinds(events) == [Ready, SpeechStart, Update, SpeechEnd]
+    assert next(e for e in events if isinstance(e, Update) and e.words).words[0].start > 2
+
+
+def test_asyncio(model):
+    async def dictate():
+        events = []
+        async with Listener(model, device=Burst(join(LIGHTS, silence(2), LIGHTS))) as ear:
+            async for event in ear:
+                events.append(event)
+                ear.stop()
+        return events
+
+    events = asyncio.run(dictate())
+    assert committed(events) == LIGHTS_WORDS * 2
+    assert kinds(events) == [Ready, *[SpeechStart, Update, SpeechEnd] * 2]
+
+
+def test_an_error_with_callbacks_is_not_lost(model):
+    errors, options = [], {"device": Burst(LIGHTS), "on_event": print, "language": "klingon"}
+    with pytest.raises(voxrt.OptionError, match="klingon"), Listener(model, **options):
+        pass
+    with Listener(model, on_error=errors.append, **options):
+        pass
+    assert "klingon" in str(errors[0])

@@ -1,7 +1,3 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import transformers
@@ -9,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from material import RIVER, SAMPLE
+from references import run_reference
 from voxrt._native import MelStream
 from voxrt.audio.mel import FrontEnd
 from voxrt.audio.samples import Converter
@@ -67,12 +64,7 @@ def test_bad_settings_are_refused(n_fft, bins, hop):
 
 
 TORCHAUDIO = """
-import sys, types, numpy, torch
-sys.path.insert(0, sys.argv[1])
-# The compiled part links CUDA. What is used here is plain Python.
-stub = sys.modules["torchaudio._extension"] = types.ModuleType("torchaudio._extension")
-stub._IS_TORCHAUDIO_EXT_AVAILABLE, stub.fail_if_no_align = False, lambda function: function
-import torchaudio
+import numpy, torch, torchaudio
 audio = torch.from_numpy(numpy.load("audio.npy"))
 mel = torchaudio.transforms.MelSpectrogram(
     16000, 400, hop_length=160, n_mels=80, norm="slaney", mel_scale="slaney")
@@ -83,13 +75,10 @@ numpy.savez("found.npz", mel=mel(audio).T, **{
 
 
 def test_mel_and_resampling_match_torchaudio(front_end, tmp_path):
-    references = Path(sys.prefix) / "references"
-    if not (references / "torchaudio").exists():
-        pytest.skip("needs torchaudio in a folder of its own, as .ci/run installs it")
     # Speech with its top frequencies weakened, where resamplers' filters differ by design.
     audio = np.convolve(RIVER, np.hanning(13) / 6, "same").astype(np.float32)
     np.save(tmp_path / "audio.npy", audio)
-    subprocess.run([sys.executable, "-c", TORCHAUDIO, references], cwd=tmp_path, check=True)
+    run_reference("torchaudio", TORCHAUDIO, cwd=tmp_path)
     expected = np.load(tmp_path / "found.npz")
 
     ours = 10 ** front_end.stream().push(audio)

@@ -25,7 +25,7 @@ from voxrt_exporters import weights
 from voxrt_exporters.families.voxtral import encode_offline
 
 EXACT = ("onnx-fp32", "executorch-fp32", "ggml-fp32")
-ROUNDED = ("onnx-int4", "ggml-int8", "ggml-int4")
+ROUNDED = ("onnx-int4", "executorch-int4", "ggml-int8", "ggml-int4")
 PAD, WORD = 32, 33
 
 

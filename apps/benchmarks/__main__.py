@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import voxrt
-from benchmarks import local_agreement, soak
+from benchmarks import hosting, local_agreement, soak
 from benchmarks.engines import PEER_MODELS, Setup, Worker, run_livekit
 from benchmarks.speech import SAMPLE_RATE, Recording, error_rate, recordings
 from benchmarks.tables import print_table
@@ -110,7 +110,7 @@ def live(setup: Setup, peers: list[str], livekit: str | None, spoken: list[Recor
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("work", nargs="+", choices=[*_GROUPS, "start", "live", "soak"])
+    add("work", nargs="+", choices=[*_GROUPS, "start", "live", "soak", "hosting"])
     add("--speech", type=Path, required=True, help="a folder with manifest.tsv and the audio")
     add("--model", default="whisper-base")
     add("--threads", type=int, default=2)
@@ -135,9 +135,13 @@ def main() -> None:
             cold_start(setup, unbatched)
         elif work == "live":
             live(setup, unbatched[1:], arguments.livekit_python, spoken)
+        elif work == "hosting":
+            print_table("hosting", hosting.HEADER, hosting.run(setup.model, setup.threads, spoken))
         elif work == "soak":
             model = voxrt.load(setup.model, threads=setup.threads)
-            print_table("soak: one stream, an hour of speech", soak.HEADER, soak.run(model, spoken))
+            print_table(
+                "soak: one stream, two hours of speech", soak.HEADER, soak.run(model, spoken)
+            )
         else:
             engines = ["voxrt", *arguments.peers] if work == "long" else unbatched
             recorded(setup, engines, work, spoken)

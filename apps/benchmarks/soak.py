@@ -1,4 +1,4 @@
-"""An hour of speech through one live stream, as fast as it will go, to show any drift."""
+"""Two hours of speech through one live stream, as fast as it will go, to show any drift."""
 
 import statistics
 import time
@@ -11,7 +11,7 @@ from voxrt import Model
 from voxrt_apps.profiler.machine import peak_memory_mb
 
 HEADER = ["minutes", "words", "word end to its times, p50 s", "CPU s per s", "peak MB"]
-HOUR_S = 3600
+LENGTH_S = 7200
 CHUNK_S = 0.5
 
 
@@ -20,7 +20,7 @@ def run(model: Model, spoken: list[Recording]) -> Iterator[list[str]]:
     lap = np.concatenate([recording.samples() for recording in spoken])
     size, fed = int(CHUNK_S * SAMPLE_RATE), 0
     with model.stream(language=spoken[0].language) as stream:
-        while fed < HOUR_S * SAMPLE_RATE:
+        while fed < LENGTH_S * SAMPLE_RATE:
             lags_s, started = [], time.process_time()
             for start in range(0, len(lap), size):
                 chunk = lap[start : start + size]

@@ -89,9 +89,11 @@ class QuantizedLinear(nn.Module):
             self.bias = frozen(error if source.bias is None else source.bias + error)
         self.grids: tuple[tuple[float, int], ...] = ()
         if result := seen.result:
+            # One range serves all outputs, so each is first brought to the same size.
             reach = result.reach(0 if self.bias is None else self.bias)
+            self.output_scale = frozen(reach.clamp(min=reach.median()))
             taken = ((end - centre) / smoothing for end in (seen.low, seen.high))
-            self.grids = grid(*taken), grid(-reach, reach)
+            self.grids = grid(*taken), grid(-torch.ones(1), torch.ones(1))
 
     def _weight_of(self, source: Linear) -> Tensor:
         return source.matrix()
@@ -114,7 +116,8 @@ class QuantizedLinear(nn.Module):
         # A few rows at a time, so that a large layer is never whole in float.
         parts = zip(self.levels.split(512), self.scale.split(512), strict=True)
         product = torch.cat([functional.linear(rounded, restore(*part)) for part in parts], dim=-1)
-        product = round_to_grid(product, *self.grids[1]) if self.grids else product
+        if self.grids:
+            product = round_to_grid(product / self.output_scale, *self.grids[1]) * self.output_scale
         return product if self.bias is None else product + self.bias
 
 

@@ -32,7 +32,7 @@ _HINT = "give a JPEG, PNG, WebP, HEIC, AVIF, GIF, BMP or TIFF file"
 
 def read_image(source: ImageSource) -> Image:
     """Upright, in 8-bit RGB, and on white where it was transparent."""
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     name = f"{os.fspath(source)}: " if isinstance(source, str | os.PathLike) else ""
     try:
@@ -49,7 +49,7 @@ def read_image(source: ImageSource) -> Image:
         raise
     except Image.DecompressionBombError as error:
         raise ImageError(f"{name}it has over {MAX_PIXELS:,} pixels; shrink it first") from error
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise ImageError(f"{name}this is not an image in a known format; {_HINT}") from error
     except Exception as error:  # each decoder raises its own types
         cause = getattr(error, "strerror", None) or f"it is damaged ({one_line(error)})"
@@ -57,14 +57,14 @@ def read_image(source: ImageSource) -> Image:
 
 
 def _open(file: BinaryIO) -> Image:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     if not hasattr(file, "read"):
         raise ImageError(f"{type(file).__name__} is not a path, an open file or a Pillow image")
     file = file if file.seekable() else io.BytesIO(file.read())
     try:
         return Image.open(file, formats=FORMATS)
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         import pillow_heif
 
         file.seek(0)

@@ -64,6 +64,18 @@ double worst_error(const Kernels& kernel) {
     }
     for (int d = 0; d < size; ++d) compare(lane.out[d], mixed[d]);
   }
+
+  const int width = pick(1, 70);
+  const std::vector<float> x = noise(2 * width), weight = noise(width);
+  std::vector<float> normed(width), gated(width);
+  kernel.rms_norm(x.data(), weight.data(), width, 0.1f, normed.data());
+  kernel.gate(x.data(), width, gated.data());
+  double power = 0;
+  for (int d = 0; d < width; ++d) power += x[d] * x[d] / width;
+  for (int d = 0; d < width; ++d) {
+    compare(normed[d], x[d] * weight[d] / std::sqrt(power + 0.1));
+    compare(gated[d], x[d] * x[width + d] / (1 + std::exp(-x[d])));
+  }
   return worst;
 }
 

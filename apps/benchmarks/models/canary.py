@@ -13,7 +13,8 @@ HEADER = ["engine", "ms a clip", "transformers / this", "WER %"]
 
 
 def _timed(transcribe: Any, spoken: list[Recording]) -> tuple[float, float]:
-    clips, texts = [recording.samples() for recording in spoken], []
+    clips = [recording.samples() for recording in spoken]
+    texts: list[str] = []
     transcribe(clips[0])
     total_ms = elapsed_ms(lambda: texts.extend(map(transcribe, clips)))
     return total_ms / len(clips), error_rate(spoken, texts)

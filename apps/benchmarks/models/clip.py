@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,15 @@ TEXTS = [
 
 def _timed(embed_image: Any, embed_text: Any, paths: list[Path]) -> tuple[float, float, Floats]:
     found: list[Any] = []
-    times = []
-    for embed, items in ((embed_image, paths), (embed_text, TEXTS)):
+
+    def median_ms(embed: Any, items: Sequence[Any]) -> float:
         embed(items[0])
-        times.append(
-            np.median([elapsed_ms(lambda e=embed, x=x: found.append(e(x))) for x in items])
-        )  # type: ignore[misc]
-    return float(times[0]), float(times[1]), np.stack(found)
+        return float(np.median([elapsed_ms(partial(keep, embed, item)) for item in items]))
+
+    def keep(embed: Any, item: Any) -> None:
+        found.append(embed(item))
+
+    return median_ms(embed_image, paths), median_ms(embed_text, TEXTS), np.stack(found)
 
 
 def _open_clip(checkpoint: Path, paths: list[Path]) -> tuple[float, float, Floats]:

@@ -72,7 +72,11 @@ def inspect(arguments: argparse.Namespace) -> int:
 def _abilities(pipeline: schema.Pipeline) -> list[tuple[str, str]]:
     match pipeline:
         case schema.EncoderDecoderSpeech(tokens=tokens):
-            rows = {"tasks": tokens.tasks, "languages": tokens.languages, "scripts": tokens.scripts}
+            rows = {
+                "tasks": [*tokens.tasks],
+                "languages": [*tokens.languages],
+                "scripts": [*tokens.scripts],
+            }
             return [(name, " ".join(listed)) for name, listed in rows.items() if listed]
         case schema.FrameSynchronousSpeech() | schema.LanguageIdentification():
             return [("languages", " ".join(pipeline.languages))]

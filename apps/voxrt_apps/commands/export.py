@@ -124,7 +124,12 @@ def _cache_name(arguments: argparse.Namespace, target: str) -> str:
     """A name that says how the bundle differs from the default, so it never stands in for it."""
     source = Path(arguments.source)
     name = f"local-{source.resolve().name}" if source.is_dir() else short_name(arguments.source)
-    parts = [name, arguments.revision, target != DEFAULT_TARGET and target, arguments.precision]
+    parts = [
+        name,
+        arguments.revision,
+        None if target == DEFAULT_TARGET else target,
+        arguments.precision,
+    ]
     parts += [f"{key}-{value}" for key in _NAMED if (value := getattr(arguments, key))]
     parts.append(arguments.calibration and "calibrated")
     return "-".join(filter(None, parts)).replace("/", "--")

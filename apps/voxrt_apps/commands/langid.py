@@ -80,7 +80,7 @@ def _from_microphone(arguments: argparse.Namespace) -> int:
     ensure_bundle(arguments.model)
     blocks: queue.SimpleQueue[Floats] = queue.SimpleQueue()
     stop, lost, shown = threading.Event(), False, 0
-    microphone.start(lambda samples: stop.is_set() or blocks.put(samples.copy()))
+    microphone.start(lambda samples: None if stop.is_set() else blocks.put(samples.copy()))
     try:
         with stopping(stop.set):
             note(f"Listening to {microphone.name}. Press Ctrl-C to finish.")

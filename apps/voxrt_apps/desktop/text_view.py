@@ -9,7 +9,8 @@ from voxrt.text.words import group_segments
 
 class TextView(QPlainTextEdit):
     def __init__(self) -> None:
-        super().__init__(readOnly=True, acceptDrops=False, undoRedoEnabled=False)
+        super().__init__(readOnly=True, undoRedoEnabled=False)
+        self.setAcceptDrops(False)  # so that the window gets them
         self.setPlaceholderText("Press Listen and speak, or drop a recording here.")
         font = self.font()
         font.setPointSizeF(font.pointSizeF() * 1.6)

@@ -139,12 +139,9 @@ def _preprocessing(checkpoint: Path) -> _Preprocessing:
     found: Any = transformers.CLIPImageProcessorPil.from_pretrained(checkpoint)
     shortest = found.do_center_crop and found.size["shortest_edge"] == found.crop_size["height"]
     resampling = {2: "bilinear", 3: "bicubic"}.get(int(found.resample), "another filter")
-    mean, deviation = (
-        (found.image_mean, found.image_std) if found.do_normalize else ([0] * 3, [1] * 3)
-    )
-    return _Preprocessing(
-        tuple(mean), tuple(deviation), resampling, "shortest" if shortest else "another size"
-    )
+    levels: Any = (found.image_mean, found.image_std) if found.do_normalize else ([0] * 3, [1] * 3)
+    mode = "shortest" if shortest else "another size"
+    return _Preprocessing(tuple(levels[0]), tuple(levels[1]), resampling, mode)
 
 
 def write_tokenizer(checkpoint: Path, config: Any, bundle: Path) -> CaptionInfo:
@@ -182,4 +179,5 @@ def _merges(checkpoint: Path) -> list[tuple[str, str]]:
         raise ExportError(
             f"the checkpoint has no tokenizer; add tokenizer.json, merges.txt or {_MERGES_FILE}"
         )
-    return [tuple(line.split(" ") if isinstance(line, str) else line) for line in lines if line]
+    pairs = (line.split(" ") if isinstance(line, str) else line for line in lines if line)
+    return [(first, second) for first, second in pairs]

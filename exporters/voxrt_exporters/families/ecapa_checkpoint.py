@@ -33,7 +33,7 @@ def _file(checkpoint: Path, name: str) -> Path:
 
 def read_dilations(checkpoint: Path) -> list[int]:
     """All else about the architecture shows in the tensors, once it is known to be this one."""
-    root = yaml.compose(_file(checkpoint, "hyperparams.yaml").read_bytes(), yaml.BaseLoader)
+    root: Any = yaml.compose(_file(checkpoint, "hyperparams.yaml").read_bytes(), yaml.BaseLoader)
     parts = {key.value: node for key, node in root.value}
     settings = {}
     for name, kind in _CLASSES.items():

@@ -58,8 +58,9 @@ def write(
             _check_ir_validity=False, _skip_dim_order=True, preserve_ops=whole
         ),
     )
-    for turn in range(max(map(len, partitioners.values()))):
-        edge = edge.to_backend({n: own[turn] for n, own in partitioners.items() if turn < len(own)})
+    for name, own in partitioners.items():  # one at a time, since each copies its weights
+        for partitioner in own:
+            edge = edge.to_backend({name: partitioner})
     lowered = {name: Lowered(FILE, _shares(edge.exported_program(name))) for name in programs}
     # The backend brings the memory for inputs, outputs and state, so that none is ever copied.
     planning = MemoryPlanningPass(

@@ -25,7 +25,8 @@ class Attention(attention.Attention):
         if self.causal:
             bias = hiding(torch.ones(scores.shape[2:]).tril())
         weights = (scores if bias is None else scores + bias).softmax(dim=-1)
-        return (weights @ values).transpose(1, 2).flatten(2)
+        mixed: Tensor = weights @ values
+        return mixed.transpose(1, 2).flatten(2)
 
 
 class CachedAttention(attention.CachedAttention):
@@ -47,7 +48,7 @@ class CachedAttention(attention.CachedAttention):
             grouped @ keys.transpose(2, 3) + causal,
         )
         old, own = torch.cat(scores, dim=-1).softmax(dim=-1).split([capacity, count], dim=-1)
-        mixed = (old @ self.values.value + own @ values).reshape(1, self.heads, count, size)
+        mixed: Tensor = (old @ self.values.value + own @ values).reshape(1, self.heads, count, size)
         self.keys.value, self.values.value = keys, values
         return mixed.transpose(1, 2).flatten(2)
 

@@ -92,7 +92,6 @@ class CachedAttention(attention.CachedAttention, _Rotating):
         assert query is not None
         shape = (*qkv.shape[:2], self.heads * self.keys.info.head_size)
         outputs = [(qkv.dtype, shape), *_like(self.keys.value, self.values.value)]
-        mixed: Tensor
         mixed, self.keys.value, self.values.value = _attention(
             self, query, slots[:, -1] + 1, outputs, new=new, bias=bias
         )
@@ -132,7 +131,7 @@ class Int8MemoryAttention(MemoryAttention, quantized.Int8MemoryAttention):
 
 def _blocks(levels: Tensor, bits: int, block: int) -> Tensor:
     """MatMulNBits' layout: unsigned, and two 4-bit levels to a byte, the first in the low half."""
-    unsigned = (levels.view(torch.uint8) + 2 ** (bits - 1)).unflatten(1, (-1, block))
+    unsigned: Tensor = (levels.view(torch.uint8) + 2 ** (bits - 1)).unflatten(1, (-1, block))
     return unsigned if bits == 8 else unsigned[..., 0::2] | unsigned[..., 1::2] << 4
 
 

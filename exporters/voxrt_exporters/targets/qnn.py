@@ -44,13 +44,14 @@ def _rounded(x: Tensor, grid: tuple[float, int]) -> Tensor:
 class QuantizedLinear(quantized.QuantizedLinear):
     def pack(self) -> None:
         self.columns = frozen(self.levels.T.contiguous())
-        self.steps = frozen(self.scale[:, 0].contiguous())
+        self.steps = frozen(self.scale[:, 0] / self.output_scale)
 
     def forward(self, x: Tensor) -> Tensor:
         assert self.grids
         inputs, shape = [self.columns, self.steps], self.columns.shape
         weight = ops.symbolic("DequantizeLinear", inputs, {"axis": 1}, dtype=x.dtype, shape=shape)
         product = _rounded(_rounded(self.prepare(x), self.grids[0]) @ weight, self.grids[1])
+        product = product * self.output_scale
         return product if self.bias is None else product + self.bias
 
 

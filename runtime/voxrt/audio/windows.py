@@ -37,9 +37,13 @@ class Window:
         return float(self.frames.speech.sum()) * self.frame_s
 
     @property
+    def sure_s(self) -> float:
+        """Music and birdsong cross the detector's threshold now and then, but seldom this one."""
+        return float((self.frames.probability > _SURE).sum()) * self.frame_s
+
+    @property
     def surely_speech(self) -> bool:
-        """Music and birdsong cross the detector's threshold now and then, but not this one."""
-        return int((self.frames.probability > _SURE).sum()) >= self.count(_SURE_FOR_S)
+        return self.count(self.sure_s) >= self.count(_SURE_FOR_S)
 
     def part(self, start: int, stop: int | None = None) -> "Window":
         return Window(self.frames[start:stop], self.start_s + start * self.frame_s, self.frame_s)

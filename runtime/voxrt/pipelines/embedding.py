@@ -41,7 +41,7 @@ class Embedder:
         found = [np.zeros((0, self._info.size), np.float32)]
         for image in images:  # one at a time: on a CPU, a batch only overflows the cache
             with stage("read"):
-                batch = pixels(read_image(image), info)[None]  # type: ignore[arg-type]
+                batch = pixels(read_image(image), info)[None]
             found.append(self._run("image_encoder", {"pixels": batch}))
         return np.concatenate(found)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import voxrt.cancelling as cancelling
-from voxrt.arrays import Floats, log_softmax
+from voxrt.arrays import Floats, Tensors, log_softmax
 from voxrt.audio.sources import Recording
 from voxrt.audio.vad import VadGraph, VoiceDetector
 from voxrt.audio.windows import Window, WindowCutter
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 WINDOW_S, TIMELINE_WINDOW_S = 15.0, 8.0
 MAX_WINDOWS = 8
 """Of a long recording, between half this many and this many are judged, evenly spread."""
+_SURE_S = 0.3  # of unmistakable speech, or half of a single word, tells a window from music
 _SURE = 0.9  # in a timeline, one window less sure than this does not interrupt another language
 
 
@@ -58,8 +59,8 @@ class ClassifierScorer(LanguageScorer):
         audio = np.zeros((1, length + -length % info.hop_samples), np.float32)
         audio[0, : min(len(samples), length)] = samples[:length]
         with stage("language"):
-            inputs = {"audio": audio, "lengths": np.array([length], np.int64)}
-            scores: Floats = self._backend.run("classifier", dict(inputs))["log_probabilities"][0]
+            inputs: Tensors = {"audio": audio, "lengths": np.array([length], np.int64)}
+            scores: Floats = self._backend.run("classifier", inputs)["log_probabilities"][0]
             return scores
 
 
@@ -103,7 +104,9 @@ class LanguageStream:
         return SpokenLanguage(guesses, tuple(_joined(self.spans)), round(self._speech_s, 3))
 
     def _take(self, windows: Iterator[Window]) -> None:
-        for window in filter(lambda window: window.surely_speech, windows):
+        for window in windows:
+            if window.sure_s < min(_SURE_S, window.speech_s / 2) or not window.surely_speech:
+                continue
             self._speech_s += window.speech_s
             if self._timeline:
                 self._judge(window)
