@@ -75,6 +75,20 @@ def test_standard_input(live):
     assert_refused(run("transcribe", "-", *live), 1, "empty")
 
 
+def test_the_subprocess_protocol(model):
+    options = ["--live", "--rate", "48000", "--encoding", "f32le", "--format", "jsonl"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    pcm = soxr.resample(LIGHTS, RATE, 48000).tobytes()
+    with subprocess.Popen([*COMMAND, "transcribe", "-", *options], bufsize=0, **pipes) as process:
+        assert json.loads(process.stdout.readline()) == {"event": "ready"}  # before any audio
+        for start in range(0, len(pcm), 4001):  # which splits samples
+            process.stdin.write(pcm[start : start + 4001])
+        out, err = process.communicate(timeout=60)
+    events = [json.loads(line) for line in out.splitlines()]
+    assert words("".join(event["committed"] for event in events)) == LIGHTS_WORDS
+    assert events[-1]["final"] and (process.returncode, err) == (0, b"")
+
+
 def test_live_text_comes_while_the_pipe_is_still_open():
     command = [*COMMAND, "transcribe", "-", "--rate", str(RATE), "--encoding", "f32le", "--live"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)

@@ -18,7 +18,13 @@ def test_the_readme(model, capsys):
 
 
 @pytest.mark.parametrize(
-    ("page", "shown"), [("python.md", " --> 00:00:0"), ("profiling.md", "Stats(count=3")]
+    ("page", "shown"),
+    [
+        ("apps.md", "computer. False"),
+        ("models.md", "en English"),
+        ("python.md", " --> 00:00:0"),
+        ("profiling.md", "Stats(count=3"),
+    ],
 )
 def test_a_page(model, capsys, page, shown):
     run_examples(f"docs/{page}")

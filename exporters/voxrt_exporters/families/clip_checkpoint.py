@@ -21,7 +21,6 @@ OPEN_CLIP_CONFIG = "open_clip_config.json"
 OPEN_CLIP_WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
 MEAN, DEVIATION = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _MERGES_FILE = "bpe_simple_vocab_16e6.txt.gz"
-_WORD = r"(?i)<start_of_text>|<end_of_text>|'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 _OPEN_CLIP_NAMES = renaming(
     (r"embeddings\.patch_embedding", "conv1"),
     (r"embeddings\.position_embedding\.weight", "positional_embedding"),
@@ -153,9 +152,7 @@ def write_tokenizer(checkpoint: Path, config: Any, bundle: Path) -> CaptionInfo:
         raise ExportError(f"the tokenizer does not fill a vocabulary of {config.vocab_size}")
     ids = {piece: index for index, piece in enumerate(pieces)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, end_of_word_suffix="</w>"))
-    words = pre_tokenizers.Split(tokenizers.Regex(_WORD), "removed", invert=True)
-    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     info = CaptionInfo(
         "tokenizer.json", config.max_position_embeddings, len(pieces), len(pieces) + 1
     )

@@ -165,7 +165,7 @@ class Classifier(nn.Module):
         x, mask = self.front_end(audio, lengths)
         shares, last = (
             mask / mask.sum(1, keepdim=True),
-            lengths.div(HOP, rounding_mode="trunc").int()[:, None, None],
+            mask.int().sum(1, keepdim=True).int() - 1,
         )
         found = [self.first(x, _taps(mask, last, self.first.width, self.dilation))]
         for block in self.blocks:

@@ -90,7 +90,6 @@ def to_onnx(
     outputs: list[str],
     *,
     dynamic_shapes: Any = None,
-    opset: int = OPSET,
 ) -> ir.Model:
     program = torch.onnx.export(
         module,
@@ -99,7 +98,7 @@ def to_onnx(
         dynamic_shapes=dynamic_shapes,
         input_names=inputs,
         output_names=outputs,
-        opset_version=opset,
+        opset_version=OPSET,
         verbose=False,
     )
     assert program is not None

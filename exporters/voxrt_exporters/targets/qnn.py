@@ -16,7 +16,7 @@ from torch.onnx import ops
 
 from voxrt.backends import qnn
 from voxrt.errors import ExportError
-from voxrt_exporters import layers, quantized
+from voxrt_exporters import quantized
 from voxrt_exporters.layers import frozen
 from voxrt_exporters.rounding import Scheme
 from voxrt_exporters.spec import ExportOptions, Graphs, Lowered, Target
@@ -61,18 +61,8 @@ class QuantizedVocabulary(QuantizedLinear, quantized.QuantizedVocabulary):
         return nn.functional.embedding(tokens, table)
 
 
-class RMSNorm(layers.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        """Scaled by its peak first, since the squares of some models' activations overflow fp16."""
-        peak = x.abs().amax(-1, keepdim=True).clamp(min=1)
-        x = x / peak
-        power = (x * x).mean(-1, keepdim=True) + self.epsilon / peak / peak
-        return x / power.sqrt() * self.weight
-
-
 FORMS: Forms = {
     **fixed.FORMS,
-    layers.RMSNorm: RMSNorm,
     quantized.QuantizedLinear: QuantizedLinear,
     quantized.QuantizedVocabulary: QuantizedVocabulary,
 }
@@ -88,7 +78,7 @@ def lower(
         use_forms(form.module, FORMS)
         path = folder / qnn.file_of(form.graph, form.size)
         model = to_onnx(
-            form.module, (), form.examples, list(form.examples), form.module.output_names, opset=21
+            form.module, (), form.examples, list(form.examples), form.module.output_names
         )
         with tempfile.TemporaryDirectory(dir=folder.parent) as work:
             ir.save(model, source := Path(work) / path.name, external_data="weights")

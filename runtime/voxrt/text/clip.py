@@ -7,6 +7,7 @@ from voxrt.errors import OptionError
 from voxrt.manifest import CaptionInfo
 
 MAX_CHARACTERS = 100_000
+_WORD = r"(?i)<start_of_text>|<end_of_text>|'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 
 
 class ClipTokenizer:
@@ -19,6 +20,7 @@ class ClipTokenizer:
     def encode(self, text: str) -> list[int]:
         """With the start and end tokens, cut to fit the context, and not padded."""
         import ftfy
+        import regex
 
         if not isinstance(text, str):
             raise OptionError(f"a text must be a string, not {type(text).__name__}")
@@ -28,9 +30,8 @@ class ClipTokenizer:
                 "only its first sentence or two would count"
             )
         clean = " ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split()).lower()
-        tokenizer, tokens = self._tokenizer, [self._info.start]
-        for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(clean)[: self._info.context]:
-            tokens += self._marks.get(word) or [
-                piece.id for piece in tokenizer.model.tokenize(word)
-            ]
+        tokens = [self._info.start]
+        # Not by the tokenizer's own patterns, whose Unicode tables are older than open_clip's.
+        for word in regex.findall(_WORD, clean)[: self._info.context]:
+            tokens += self._marks.get(word) or self._tokenizer.encode(word).ids
         return [*tokens[: self._info.context - 1], self._info.end]
