@@ -176,7 +176,7 @@ def test_top_k_then_top_p_keep_the_fewest_that_reach_it(seed, top_k, top_p):
 def test_stop_strings_across_tokens_and_whole_characters(real):
     prompt = "😀 猫 😀 猫 😀 猫 😀 猫"
     whole = real.generate(prompt, max_tokens=24)
-    assert "猫" in whole.text and "\ufffd" not in whole.text
+    assert 0 < len(whole.text) < len(whole.tokens) and "\ufffd" not in whole.text
     text = real.generate("Once upon a time", max_tokens=24).text
     for start in range(1, 40, 3):
         stop = text[start : start + 7]

@@ -98,6 +98,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "linear": lambda x, weight, bias=0: x @ weight.T + bias,
     "matmul": _product,
     "mul": lambda x, y: x * y,
+    "range_1d": lambda end, start, step: np.arange(start, end, step),
     "scaled_dot_product_attention": _attention,
     "shape": lambda x: np.shape(x),
     "silu": _silu,
