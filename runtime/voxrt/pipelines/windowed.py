@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from voxrt.arrays import Floats
+from voxrt.arrays import Floats, log_softmax
 from voxrt.audio.vad import VadGraph, VoiceDetector
 from voxrt.audio.windows import Window, WindowCutter
 from voxrt.pipelines.identification import LanguageScorer
@@ -13,6 +13,8 @@ from voxrt.pipelines.options import SpeechOptions
 from voxrt.pipelines.recognizer import Recognizer
 from voxrt.pipelines.recorded import RecordedTranscriber
 from voxrt.pipelines.transcription import SpeechPipeline
+
+_CLOSE_CALL = 0.5  # below this probability, a short window could tip the choice of language
 
 
 class WindowedSpeech(SpeechPipeline):
@@ -52,7 +54,16 @@ class PromptedScorer(LanguageScorer):
         self._recognizer, self._tokens = recognizer, np.array(list(ids.languages.values()))
 
     def logits(self, samples: Floats) -> Floats:
-        recognizer = self._recognizer
-        memory = recognizer.encode(recognizer.front_end.log_mel(samples))
-        logits: Floats = recognizer.language_logits(recognizer.new_cursor(1), memory)[self._tokens]
+        log_mel = self._recognizer.front_end.log_mel(samples)
+        logits = self._logits(log_mel, full=False)
+        close = np.exp(log_softmax(logits).max()) < _CLOSE_CALL
+        return (
+            self._logits(log_mel, full=True)
+            if close and self._recognizer.info.window.padding
+            else logits
+        )
+
+    def _logits(self, log_mel: Floats, *, full: bool) -> Floats:
+        cursor, memory = self._recognizer.new_cursor(1), self._recognizer.encode(log_mel, full=full)
+        logits: Floats = self._recognizer.language_logits(cursor, memory)[self._tokens]
         return logits
