@@ -77,7 +77,7 @@ def test_the_tokens_depend_on_the_audio(layouts, layout, name):
     recognizer = load(layouts[layout][1][name])._speech().recognizer
     memories = (recognizer.encode(recognizer.front_end.log_mel(x)) for x in (LIGHTS, LIBRARY))
     first, second = (greedy(recognizer, memory, 25)[1] for memory in memories)
-    assert np.mean(np.not_equal(first, second)) > 0.5
+    assert np.mean(np.not_equal(first, second)) > 0.5 and len(set(first)) > 4
 
 
 @pytest.mark.parametrize(("layout", "name"), EXACT)

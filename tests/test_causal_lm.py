@@ -177,6 +177,7 @@ def test_stop_strings_across_tokens_and_whole_characters(real):
     prompt = "😀 猫 😀 猫 😀 猫 😀 猫"
     whole = real.generate(prompt, max_tokens=24)
     assert 0 < len(whole.text) < len(whole.tokens) and "\ufffd" not in whole.text
+    assert "read as" not in real.generate("It was read as caf\ufffd", max_tokens=3).text
     text = real.generate("Once upon a time", max_tokens=24).text
     for start in range(1, 40, 3):
         stop = text[start : start + 7]

@@ -115,7 +115,9 @@ def test_dropped_files_are_transcribed_cancelled_or_explained(
     wait(application, lambda: window.progress.value() > 0 and window.text.committed())
     window.stop_button.click()
     wait(application, lambda: not window.busy)
-    assert 1 <= window.text.committed().count("old mill") < 50
+    assert (
+        1 <= window.text.committed().count("old mill") < 50 and "Cancelled" in window.status.text()
+    )
 
 
 def test_without_a_screen():

@@ -39,6 +39,8 @@ def error(found, expected):
         (CLEAN.convert("CMYK"), "JPEG", CLEAN),
         (CLEAN.quantize(), "PNG", CLEAN),
         (CLEAN.convert("RGBA"), "PNG", CLEAN),
+        *((GREY.convert(mode), "TIFF", GREY) for mode in "IF"),
+        (Image.fromarray(np.asarray(GREY, np.float32) / 255), "TIFF", GREY),
         (GREY.convert("LA"), "PNG", GREY),
         *(
             (Image.fromarray(np.asarray(GREY, np.uint16) * 257), form, GREY)

@@ -230,7 +230,9 @@ def test_asyncio(model):
     assert kinds(events) == [Ready, *[SpeechStart, Update, SpeechEnd] * 2]
 
 
-def test_an_error_with_callbacks_is_not_lost(model):
+def test_an_error_that_nobody_reads_is_not_lost(model):
+    with pytest.raises(voxrt.BundleError, match="nope"), Listener("nope", device=Burst(LIGHTS)):
+        pass
     errors, options = [], {"device": Burst(LIGHTS), "on_event": print, "language": "klingon"}
     with pytest.raises(voxrt.OptionError, match="klingon"), Listener(model, **options):
         pass

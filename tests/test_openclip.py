@@ -170,6 +170,14 @@ def test_the_transformers_layout_and_one_tower_in_float_by_default(work, expecte
         model.embed_text("a cat")
 
 
+def test_rounding_by_rows_needs_photographs(work, expected, paths, tmp_path):
+    options = {"target": "executorch", "precision": "int8", "tower": "image"}
+    with pytest.raises(voxrt.ExportError, match="6 or more typical photographs"):
+        voxrt_exporters.export(work / "in", tmp_path / "out", **options)
+    out = voxrt_exporters.export(work / "in", tmp_path / "out", calibration=paths * 2, **options)
+    assert (voxrt.load(out).embed_image(paths) * expected["images"]).sum(-1).min() > 0.99
+
+
 def test_the_commands_go_on_past_a_bad_file(clip, work, tmp_path):
     folder, given = tmp_path / "my photos", ["--model", clip.bundle.folder]
     (folder / "inner").mkdir(parents=True)

@@ -23,7 +23,7 @@ class Scorer(nn.Module):
 
     def forward(self, features, kinds):
         hidden = features + self.table(kinds)
-        return {"scores": self.layers(hidden).softmax(-1), "hidden": hidden}
+        return {"scores": self.layers(hidden).softmax(-1), "hidden": (hidden, None)}
 
 
 class NextToken(nn.Module):
@@ -55,7 +55,8 @@ def test_every_target_runs_it(tmp_path, name):
     assert module.training and type(module.layers[0]) is nn.Linear  # the caller's is untouched
     features, kinds = inputs(7, seed=1)
     found = load(out).run(features.double().numpy(), kinds=kinds.tolist())
-    for key, expected in module(features, kinds).items():
+    scores, (hidden, _) = module(features, kinds).values()
+    for key, expected in {"scores": scores, "hidden_0": hidden}.items():
         np.testing.assert_allclose(
             found[key], expected.detach(), atol=1e-4 if precision == "fp32" else 0.02
         )

@@ -70,7 +70,7 @@ def live(setup: Setup, peers: list[str], livekit: str | None, spoken: list[Recor
         figures = [np.median(shown), np.median(committed), np.percentile(committed, 95)]
         return [name, *(f"{f:.2f}" for f in figures), f"{error_rate(spoken, texts):.1f}", *more]
 
-    model = voxrt.load(setup.model, threads=setup.threads)
+    model = voxrt.load(setup.bundle, threads=setup.threads)
     model.transcribe(voxrt.SAMPLE)
     runs = [
         replay(model, open_array(r.samples(), SAMPLE_RATE), r.words(), language=r.language)
@@ -113,6 +113,7 @@ def main() -> None:
     add("work", nargs="+", choices=[*_GROUPS, "start", "live", "soak", "hosting"])
     add("--speech", type=Path, required=True, help="a folder with manifest.tsv and the audio")
     add("--model", default="whisper-base")
+    add("--bundle", help="an export of it, in place of the default one")
     add("--threads", type=int, default=2)
     add("--peers", nargs="*", choices=PEER_MODELS, default=list(PEER_MODELS))
     add("--peers-folder", type=Path, default=Path("peers"), help="their converted models")
@@ -121,9 +122,9 @@ def main() -> None:
     add("--files", default=":", help="a slice of each group's files, such as ::4")
     arguments = parser.parse_args()
 
-    ensure_bundle(arguments.model)
+    bundle = str(ensure_bundle(arguments.bundle or arguments.model))
     setup = Setup(
-        arguments.model, arguments.threads, arguments.peers_folder, arguments.peers_python
+        arguments.model, bundle, arguments.threads, arguments.peers_folder, arguments.peers_python
     )
     chosen = slice(*(int(part) if part else None for part in arguments.files.split(":")))
     print(f"{setup.model}, {setup.threads} threads, {describe_machine().cpu}")
@@ -136,9 +137,9 @@ def main() -> None:
         elif work == "live":
             live(setup, unbatched[1:], arguments.livekit_python, spoken)
         elif work == "hosting":
-            print_table("hosting", hosting.HEADER, hosting.run(setup.model, setup.threads, spoken))
+            print_table("hosting", hosting.HEADER, hosting.run(setup.bundle, setup.threads, spoken))
         elif work == "soak":
-            model = voxrt.load(setup.model, threads=setup.threads)
+            model = voxrt.load(setup.bundle, threads=setup.threads)
             print_table(
                 "soak: one stream, two hours of speech", soak.HEADER, soak.run(model, spoken)
             )

@@ -32,12 +32,14 @@ _ENVIRONMENT = {**os.environ, "CI": "true", "ORT_DISABLE_TELEMETRY": "1", "HF_HU
 @dataclass(frozen=True)
 class Setup:
     model: str
+    bundle: str
+    """voxrt's export of it."""
     threads: int
     peers_folder: Path
     peers_python: str
 
     def command(self, engine: str) -> list[str]:
-        python, model = sys.executable, self.model
+        python, model = sys.executable, self.bundle
         if engine in PEER_MODELS:
             python = self.peers_python
             model = str(self.peers_folder / PEER_MODELS[engine].format(self.model))
@@ -50,7 +52,7 @@ class Setup:
         command = [*self.command(engine), str(file)]
         if engine == "voxrt":
             command = [sys.executable, "-m", "voxrt_apps", "transcribe", str(file), "-l", "en"]
-            command += ["--model", self.model, "--threads", str(self.threads)]
+            command += ["--model", self.bundle, "--threads", str(self.threads)]
         started = time.perf_counter()
         with subprocess.Popen(command, stdout=subprocess.PIPE, env=_ENVIRONMENT) as process:
             assert process.stdout is not None

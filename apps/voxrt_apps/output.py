@@ -77,7 +77,7 @@ class Output:
             if self._partial and done:
                 self._partial.replace(self._path)
             elif self._partial and self.has_results and self._partial.stat().st_size:
-                note(f"The text so far is in {self._partial}")
+                note(f"What there is so far is in {self._partial}")
             elif self._partial:
                 self._partial.unlink()
 

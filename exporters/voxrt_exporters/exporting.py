@@ -140,6 +140,7 @@ def _build(
 ) -> None:
     progress(f"Preparing {precision} weights")
     eager, scheme = EagerBackend(family.graphs), lowering.schemes[precision]
+    family.accept(scheme)
     with _blaming(f"cannot run {origin.name} in torch", "check that its parts belong together"):
         reference = family.reference()
         quantize(family.graphs, scheme, lambda: family.calibrate(eager))

@@ -103,8 +103,8 @@ class GraphSpec:
     """For targets with fixed shapes: the axes' lengths in each form, the smallest first, for one
     row. Empty if padding its inputs would change its result."""
     sensitive: bool = False
-    """Like a language model: a few activations are thousands of times the rest, and unlikely
-    tokens matter too."""
+    """Like a language model or a ViT: a few activations are thousands of times the rest, and
+    unlikely tokens matter too."""
 
     @property
     def axes(self) -> dict[str, Axis]:
@@ -174,6 +174,9 @@ class Family(ABC):
 
     @abstractmethod
     def __init__(self, source: Any, bundle: Path, options: ExportOptions) -> None: ...
+
+    def accept(self, scheme: Scheme) -> None:  # noqa: B027 (optional)
+        """Refuse a way of computing whose loss the parity check could not see."""
 
     @abstractmethod
     def calibrate(self, backend: Backend) -> None:

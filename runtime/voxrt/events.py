@@ -71,8 +71,12 @@ class Events:
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[Event | Exception | None] = queue.SimpleQueue()
         self._wake: Callable[[], object] = lambda: None
+        self.unseen_error: Exception | None = None
+        """One that has been put, and that no reader has come to."""
 
     def put(self, item: Event | Exception | None) -> None:
+        if isinstance(item, Exception):
+            self.unseen_error = item
         if not isinstance(item, Level) or self._queue.qsize() < _MAX_UNREAD_LEVELS:
             self._queue.put(item)
             with contextlib.suppress(RuntimeError):  # the reader's event loop has closed
@@ -98,6 +102,7 @@ class Events:
 
     def _opened(self, item: Event | Exception | None) -> Event | None:
         if isinstance(item, Exception):
+            self.unseen_error = None
             raise item
         if item is None:
             self._queue.put(None)  # for whoever reads next

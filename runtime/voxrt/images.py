@@ -78,8 +78,12 @@ def _to_rgb(image: Image) -> Image:
     from PIL import Image
 
     if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these at 255
-        levels = np.asarray(image, np.float32) * (255 if image.mode == "F" else 1 / 257)
-        image = Image.fromarray(np.nan_to_num(levels).round().clip(0, 255).astype(np.uint8))
+        levels = np.nan_to_num(np.asarray(image, np.float32))
+        # Only 16 bits have a fixed white. In 32, it is the first usual one that holds the picture.
+        whites = [65535] if image.mode.startswith("I;16") else [1, 255, 65535]
+        peak = float(levels.max())
+        levels *= 255 / next((white for white in whites if peak <= 1.1 * white), peak)
+        image = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         from PIL import ImageCms
 

@@ -65,7 +65,6 @@ class Listener:
         self._recording: Turn | None = None
         self._changing = threading.Lock()
         self._stream: Stream | None = None
-        self._error: Exception | None = None
         self._stop_at = 0.0
 
     @property
@@ -133,7 +132,7 @@ class Listener:
         if self._threads:
             self._ended.wait()
             self._join()
-        error, self._error = self._error, None
+        error, self._events.unseen_error = self._events.unseen_error, None
         if error:
             raise error
 
@@ -186,7 +185,7 @@ class Listener:
             if self._on_error:
                 self._on_error(error)
             else:
-                self._error = error
+                self._events.unseen_error = error
 
     def _begin_turn(self, start_s: float) -> None:
         with self._changing:
@@ -280,5 +279,7 @@ class Listener:
         if attempt.is_alive():
             attempt.join(_RELEASE_S)
         if time.monotonic() < self._stop_at:
+            with self._changing:  # a turn that began meanwhile has no audio, and too early a start
+                self._turns, self._recording = deque(), None
             self._begin_turn(time.monotonic() - self._started)
             self._events.put(DeviceBack())

@@ -1,6 +1,7 @@
 """voxrt export"""
 
 import argparse
+import hashlib
 import importlib.util
 import multiprocessing
 import time
@@ -131,5 +132,7 @@ def _cache_name(arguments: argparse.Namespace, target: str) -> str:
         arguments.precision,
     ]
     parts += [f"{key}-{value}" for key in _NAMED if (value := getattr(arguments, key))]
-    parts.append(arguments.calibration and "calibrated")
+    if local := [*([source] if source.is_dir() else []), *(arguments.calibration or ())]:
+        paths = b"\0".join(bytes(Path(path).resolve()) for path in local)
+        parts.append(hashlib.sha256(paths).hexdigest()[:6])
     return "-".join(filter(None, parts)).replace("/", "--")

@@ -1,6 +1,7 @@
 """voxrt embed and voxrt classify"""
 
 import argparse
+import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +19,7 @@ from voxrt.text.formats import printable, to_json
 from voxrt_apps.commands import AddCommand
 from voxrt_apps.commands.model_options import add_engine_options, load_model
 from voxrt_apps.output import Output
-from voxrt_apps.terminal import DONE, FAILED, progress_bar, report
+from voxrt_apps.terminal import DONE, FAILED, describe, progress_bar, report
 
 DEFAULT_MODEL = "clip-vit-l-14"
 Result = TypeVar("Result")
@@ -52,8 +53,8 @@ class _EachImage(Generic[Result]):
     """A bad file is reported, and the others go on."""
 
     def __init__(self, inputs: Sequence[str]) -> None:
-        self.files = [file for name in inputs for file in _files(name)]
         self.status = DONE
+        self.files = [file for name in inputs for file in _files(name, self._fail)]
         warnings.filterwarnings("ignore", module="PIL")  # of large images, and of odd metadata
 
     def map(self, job: Callable[[str], Result]) -> Iterator[tuple[str, Result]]:
@@ -63,16 +64,19 @@ class _EachImage(Generic[Result]):
                 try:
                     yield file, job(file)
                 except ImageError as error:
-                    report(str(error))
-                    self.status = FAILED
+                    self._fail(error)
+
+    def _fail(self, error: ImageError | OSError) -> None:
+        report(describe(error) if isinstance(error, OSError) else str(error))
+        self.status = FAILED
 
 
-def _files(name: str) -> list[str]:
+def _files(name: str, fail: Callable[[OSError], None]) -> list[str]:
     """In a folder and those inside it: whatever is named as an image, and is not hidden."""
     if not Path(name).is_dir():
         return [name]
     found = []
-    for folder, inner, files in os.walk(name):
+    for folder, inner, files in os.walk(name, onerror=fail):
         inner[:] = sorted(x for x in inner if not x.startswith("."))
         paths = (Path(folder, file) for file in sorted(files) if not file.startswith("."))
         found += [str(path) for path in paths if path.suffix.lower() in SUFFIXES]
@@ -90,27 +94,27 @@ def embed(arguments: argparse.Namespace) -> int:
     images: _EachImage[Floats] = _EachImage(arguments.inputs)
     model = load_model(arguments)
 
-    def results() -> Iterator[tuple[str, str, Floats]]:
-        yield from (("file", *pair) for pair in images.map(model.embed_image))
-        if arguments.text:
-            yield from (
-                ("text", *x)
-                for x in zip(arguments.text, model.embed_text(arguments.text), strict=True)
-            )
-
+    texts = zip(
+        arguments.text, model.embed_text(arguments.text) if arguments.text else (), strict=True
+    )
+    results = itertools.chain(
+        (("file", *pair) for pair in images.map(model.embed_image)),
+        (("text", *pair) for pair in texts),
+    )
     with Output(path) as output:
         rows = []
-        for kind, name, vector in results():
-            output.has_results = True
-            if path and path.suffix.lower() == ".npy":
-                rows.append(vector)
-                print(printable(name))  # which says what each row is
-            else:
-                output.write(
-                    to_json({kind: name, "embedding": [float(f"{x:.7g}") for x in vector]}) + "\n"
-                )
-        if rows:
-            np.save(output.binary, np.stack(rows))
+        try:
+            for kind, name, vector in results:
+                output.has_results = True
+                if path and path.suffix.lower() == ".npy":
+                    rows.append(vector)
+                    print(printable(name), flush=True)  # which says what each row is
+                else:
+                    numbers = [float(f"{x:.7g}") for x in vector]
+                    output.write(to_json({kind: name, "embedding": numbers}) + "\n")
+        finally:  # so that an interrupt leaves the rows so far in a partial file
+            if rows:
+                np.save(output.binary, np.stack(rows))
         output.complete = output.has_results
     return images.status
 
@@ -123,7 +127,7 @@ def classify(arguments: argparse.Namespace) -> int:
 
 def _label(arguments: argparse.Namespace) -> int:
     given = arguments.labels
-    names = [name.strip() for name in (given[0].split(",") if len(given) == 1 else given)]
+    names = [name.strip(" ,") for name in (given[0].split(",") if len(given) == 1 else given)]
     images: _EachImage[list[Label]] = _EachImage(arguments.inputs)
     for file, found in images.map(
         load_model(arguments).classifier(names, template=arguments.template)

@@ -133,12 +133,14 @@ class Window(Widgets.QWidget):
                 self._unsaved |= isinstance(event, voxrt.Segment) or bool(event.committed)
             case voxrt.Level(peak):
                 self.meter.setValue(round(100 * meter_share(peak)))
-            case voxrt.Ready() | voxrt.DeviceBack():
-                self.status.setText("Listening")
+            case voxrt.Ready() | voxrt.DeviceBack() | voxrt.SpeechEnd():
+                self.status.setText(self._outcome or "Listening")
             case voxrt.DeviceLost(message):
                 self.status.setText(message)
-            case voxrt.Overload(lag_s):
-                self.status.setText(f"{lag_s:.0f} s behind; try a smaller model")
+            case voxrt.Overload(lag_s, dropped_s):
+                if dropped_s:
+                    self._outcome = "Some audio was lost; try a smaller model"
+                self.status.setText(self._outcome or f"{lag_s:.0f} s behind; try a smaller model")
 
     def _advance(self, share: float) -> None:
         self.progress.setValue(round(100 * share))

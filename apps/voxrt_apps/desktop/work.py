@@ -14,6 +14,7 @@ class Work(QObject):
     advanced = Signal(float)
     """The share of a file that is done."""
     failed = Signal(str)
+    """Why the text falls short."""
     finished = Signal()
 
     def __init__(self, load: Callable[[str], voxrt.Model]) -> None:
@@ -48,6 +49,8 @@ class Work(QObject):
         def job() -> None:
             for segment in self._model(model).segments(path, progress=progress, cancel=cancel):
                 self.heard.emit(segment)
+            if cancel.is_set():
+                self.failed.emit("Cancelled; this is the text so far")
 
         self._start(job, cancel.set)
 
@@ -65,8 +68,8 @@ class Work(QObject):
         def run() -> None:
             try:
                 job()
-            except voxrt.VoxrtError as error:
-                self.failed.emit(str(error))
+            except Exception as error:
+                self.failed.emit(str(error) or type(error).__name__)
             finally:
                 self.finished.emit()
 

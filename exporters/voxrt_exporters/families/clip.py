@@ -17,10 +17,11 @@ from voxrt_exporters.distances import COSINE
 from voxrt_exporters.eager import EagerBackend
 from voxrt_exporters.families.clip_checkpoint import load_source, write_tokenizer
 from voxrt_exporters.families.clip_graphs import image_graph, text_graph
+from voxrt_exporters.rounding import Scheme
 from voxrt_exporters.spec import ExportOptions, Family
 from voxrt_exporters.speech import forced
 
-CALIBRATION_IMAGES, PARITY_IMAGES = 8, 2
+CALIBRATION_IMAGES, PARITY_IMAGES, LEAST_PHOTOGRAPHS = 8, 2, 6
 _CALIBRATION_CAPTIONS = ("a photo of a dog.", "a diagram", "an old red bus in the rain", "food")
 _PARITY_CAPTIONS = ("a photo of a cat.", "two people on a beach at sunset, seen from far away", "")
 
@@ -51,8 +52,19 @@ class Clip(Family):
             read_image(path)
             for path in (options.calibration or ())[: CALIBRATION_IMAGES + PARITY_IMAGES]
         ]
+        self._photographs = len(own)
         images = [*own, *map(_scene, range(len(own), CALIBRATION_IMAGES + PARITY_IMAGES))]
         self._images = {"parity": images[:PARITY_IMAGES], "calibration": images[PARITY_IMAGES:]}
+
+    def accept(self, scheme: Scheme) -> None:
+        # Photographs set off outliers in a ViT that drawn images do not. Rounding by whole rows
+        # then costs several points of cosine, and parity on drawn images would not show it.
+        by_rows = (scheme.finer or scheme).activations not in ("float", "block")
+        if by_rows and self._info.image and self._photographs < LEAST_PHOTOGRAPHS:
+            raise ExportError(
+                f"quantizing the image encoder for this target needs {LEAST_PHOTOGRAPHS} or more "
+                "typical photographs; give them with --calibration, or choose a float precision"
+            )
 
     def calibrate(self, backend: Backend) -> None:
         self._embed(backend, "calibration")

@@ -92,7 +92,7 @@ def _outputs(model: Any) -> dict[str, TensorInfo]:
 def image_graph(model: Any) -> GraphSpec:
     size = model.config.vision_config.image_size
     inputs = {"pixels": Input.of(torch.float32, ROWS, 3, size, size)}
-    return GraphSpec(ImageTower(model), inputs, _outputs(model), sizes={"one": {}})
+    return GraphSpec(ImageTower(model), inputs, _outputs(model), sizes={"one": {}}, sensitive=True)
 
 
 def text_graph(model: Any) -> GraphSpec:
@@ -103,4 +103,4 @@ def text_graph(model: Any) -> GraphSpec:
         "lengths": Input.of(torch.int64, ROWS, below=context + 1),
     }
     sizes = {"short": {"T": min(16, context)}, "long": {"T": context}}
-    return GraphSpec(TextTower(model), inputs, _outputs(model), sizes=sizes)
+    return GraphSpec(TextTower(model), inputs, _outputs(model), sizes=sizes, sensitive=True)

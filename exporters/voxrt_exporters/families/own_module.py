@@ -36,17 +36,27 @@ class _Flat(nn.Module):
 
     def named(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         result = self.inner(**inputs) if self._by_name else self.inner(*inputs.values())
-        if hasattr(result, "_asdict"):
-            result = result._asdict()
-        elif isinstance(result, Tensor):
-            result = {"output": result}
-        elif isinstance(result, tuple | list):
-            result = {f"output_{index}": part for index, part in enumerate(result)}
-        found = result.items() if isinstance(result, Mapping) else ()
-        return {name: part for name, part in found if isinstance(part, Tensor)}
+        return dict(_leaves(result, ""))
 
     def forward(self, **inputs: Tensor) -> tuple[Tensor, ...]:
         return tuple(self.named(inputs).values())
+
+
+def _leaves(result: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    if hasattr(result, "_asdict"):
+        result = result._asdict()
+    if isinstance(result, Tensor):
+        yield name or "output", result
+    elif isinstance(result, Mapping):
+        for key, part in result.items():
+            yield from _leaves(part, f"{name}_{key}" if name else str(key))
+    elif isinstance(result, tuple | list):
+        for index, part in enumerate(result):
+            yield from _leaves(part, f"{name or 'output'}_{index}")
+    elif result is not None:
+        raise ExportError(
+            f"{name or 'the result'} is a {type(result).__name__}; return only tensors"
+        )
 
 
 class OwnFamily(Family):
@@ -126,6 +136,8 @@ class OwnFamily(Family):
     def _run_source(self, inputs: Tensors) -> Tensors:
         try:
             outputs = self._module.named({name: torch.tensor(x) for name, x in inputs.items()})
+        except ExportError:
+            raise
         except Exception as error:
             raise ExportError(
                 f"the module fails on inputs like its example: {one_line(error)}"
@@ -180,12 +192,17 @@ def _named(module: nn.Module, examples: Any) -> dict[str, Tensor]:
 def _input(name: str, example: Tensor, varying: Mapping[int, int]) -> Input:
     """Axes with the same example length and the same limit are taken to vary together."""
     axes = {}
-    for index, longest in varying.items():
+    for given, longest in varying.items():
+        if not isinstance(longest, int):
+            raise ExportError(f"dynamic_axes takes an axis's greatest length, not {longest!r}")
+        index = given + example.ndim * (given < 0)
         if not (0 <= index < example.ndim and 2 <= example.shape[index] <= longest):
             raise ExportError(
                 f"for axis {index} of {name} to vary, its example needs a length of 2 to {longest}"
             )
-        axes[index] = Axis(f"n{example.shape[index]}_{longest}", example.shape[index], longest)
+        axes[index] = Axis(
+            f"length_{example.shape[index]}_to_{longest}", example.shape[index], longest
+        )
     return Input(example, axes)
 
 

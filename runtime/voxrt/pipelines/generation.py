@@ -163,7 +163,10 @@ class Generation:
         from tokenizers.decoders import DecodeStream
 
         # It holds back part of a character, and needs what came before to place spaces.
-        text = DecodeStream(list(search.prompt[-8:]), skip_special_tokens=True)
+        before = list(search.prompt[-8:])
+        while tokenizer.decode(before).endswith("\ufffd"):  # or it would hold that back too
+            before.pop()
+        text = DecodeStream(before, skip_special_tokens=True)
         waiting = iter([search])
         for finished in cancelling.until(cancel, decode_steps(cursor, lambda: next(waiting, None))):
             token = (search.best if finished else search.open[0]).tokens[-1]

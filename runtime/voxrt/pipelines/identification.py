@@ -82,7 +82,7 @@ class LanguageStream:
         self._places = [scorer.languages.index(code) for code in self._codes]
         self._scorer, self._top, self._timeline = scorer, top, timeline
         self._cutter = scorer.cutter(TIMELINE_WINDOW_S if timeline else WINDOW_S)
-        self._sample: list[Window] = []  # every `_stride`th window, not judged yet
+        self._sample: list[Window] = []  # every `_stride`th window after the first, still to judge
         self._stride, self._count, self._speech_s = 1, 0, 0.0
         self._weighted = np.zeros(len(self._codes))
         self.spans: list[LanguageSpan] = []
@@ -108,12 +108,12 @@ class LanguageStream:
             if window.sure_s < min(_SURE_S, window.speech_s / 2) or not window.surely_speech:
                 continue
             self._speech_s += window.speech_s
-            if self._timeline:
+            if self._timeline or not self._count:  # the first at once, in case of a cancel
                 self._judge(window)
             elif self._count % self._stride == 0:
                 self._sample.append(window)
-                if len(self._sample) > MAX_WINDOWS:
-                    self._sample, self._stride = self._sample[::2], 2 * self._stride
+                if len(self._sample) >= MAX_WINDOWS:
+                    self._sample, self._stride = self._sample[1::2], 2 * self._stride
             self._count += 1
 
     def _judge(self, window: Window) -> None:
