@@ -1,10 +1,13 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 import voxrt
-from material import assert_refused, run
+from material import ROOT, assert_refused, run
+from voxrt.backends.engines import ENGINES
+from voxrt.pipelines.generation import Generator
 
 
 def edit(change):
@@ -66,3 +69,14 @@ def test_inspect_and_models(seeded_bundle, tmp_path):
     assert "onnx int8" in listed["mine"] and listed["whisper-small"].endswith("no")
     flip_a_bit(tmp_path / "mine")
     assert_refused(run("inspect", "mine", env=env), 1, "checksum")
+
+
+@pytest.mark.parametrize("target", ["onnx", "ggml"])
+def test_bundles_of_every_released_format_still_open(target):
+    """A seeded language model, and its source's logits. Never export these again."""
+    pytest.importorskip(ENGINES[target].package)
+    kept = ROOT / "tests" / "bundles"
+    generator = voxrt.load(kept / f"format-1-{target}")._pipeline(Generator)
+    tokens = generator.encode("Hello, world")
+    logits = generator.new_cursor().step(0, [tokens], [len(tokens) - 1]).logits[0, 0]
+    np.testing.assert_allclose(logits - logits.mean(), np.load(kept / "logits.npy"), atol=0.4)

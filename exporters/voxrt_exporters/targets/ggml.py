@@ -34,9 +34,6 @@ def lower(graphs: Graphs, folder: Path, scheme: Scheme) -> dict[str, Lowered]:
         matrix.key = f"matrix{number}"
     built = {name: _convert(graph, constants) for name, graph in graphs.items()}
     _write(folder / FILE, built, constants, list(matrices), scheme.floats)
-    if scheme.floats != torch.float32:
-        for state in (state for graph in graphs.values() for state in graph.uses):
-            state.info = msgspec.structs.replace(state.info, dtype="float16")
     return dict.fromkeys(graphs, Lowered(FILE))
 
 

@@ -163,20 +163,17 @@ class Operators:
             slots.shape[:1] == (batch,) and new.shape == (batch, heads, *slots.shape[1:], size),
             "misfit keys",
         )
-        require(state.type in (F32, F16) and ggml.ggml_is_contiguous(state.handle), "not a state")
+        require(state.type == F32 and ggml.ggml_is_contiguous(state.handle), "not a state")
         self._limit(slots, capacity)
         indices = self._to.reshaped(slots, (batch, 1, new.shape[2]))
-        written = self._to.call("set_rows", state.shape, state, self._to.dense_rows(new), indices)
-        return replace(written, type=state.type)
+        return self._to.call("set_rows", state.shape, state, self._to.dense_rows(new), indices)
 
     def fill(self, state: Tensor, new: Tensor) -> Tensor:
         """Put new [B, H, T, D] into the first slots of state."""
         require(len(new.shape) == 4, "misfit keys")
         start = self._to.slots(state, new.shape[2])
         require(start.shape == new.shape, "misfit keys")
-        return replace(
-            self._to.call("cpy", new.shape, self._to.dense_rows(new), start), type=state.type
-        )
+        return self._to.call("cpy", new.shape, self._to.dense_rows(new), start)
 
     def scores(self, query: Tensor, keys: Tensor, slots: int) -> Tensor:
         """query [B, H, Q, D] times the first keys [B, H, C, D], as [B, H, Q, slots]."""

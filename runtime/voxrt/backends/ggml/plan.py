@@ -100,9 +100,10 @@ class Plan:
         return self._inputs[-1]
 
     def _wrap(self, array: Array, owned: ExitStack) -> Tensor:
-        """State stays in the stream's own memory."""
-        require(array.dtype.kind == "f" and array.ctypes.data % 32 == 0, "misfit state")
-        tensor = self._layouts.new(array.shape, _TYPES[array.dtype])
+        """State stays in the stream's own memory. In half precision, ggml would also add up a
+        single token's attention in that."""
+        require(array.dtype == np.float32 and array.ctypes.data % 32 == 0, "misfit state")
+        tensor = self._layouts.new(array.shape, F32)
         buffer = ggml.ggml_backend_cpu_buffer_from_ptr(array.ctypes.data, array.nbytes)
         owned.callback(ggml.ggml_backend_buffer_free, buffer)
         ggml.ggml_backend_tensor_alloc(buffer, tensor.handle, array.ctypes.data)

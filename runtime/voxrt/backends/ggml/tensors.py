@@ -57,13 +57,9 @@ class Layouts:
         return x if x.type == F32 and strides[0] == 4 <= strides[1] else self.dense(x)
 
     def slots(self, state: Tensor, count: int) -> Tensor:
-        """The first slots of keys or values [B, H, C, D], which may be in half precision."""
-        require(len(state.shape) == 4 and count <= state.shape[2], "misfit keys")
-        if state.type != F16:
-            return self.sliced(state, 2, 0, count)
-        require(ggml.ggml_is_contiguous(state.handle), "not a state")
-        shape, strides = (*state.shape[:2], count, state.shape[3]), state.handle.contents.nb[1:]
-        return replace(self.call("view_4d", shape, state, *extents(shape), *strides, 0), type=F16)
+        """The first slots of keys or values [B, H, C, D]."""
+        require(len(state.shape) == 4, "misfit keys")
+        return self.sliced(state, 2, 0, count)
 
     def reshaped(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
         require(math.prod(shape) == math.prod(x.shape), f"{x.shape} reshaped to {shape}")
