@@ -12,7 +12,7 @@ from voxrt import ContextFullError
 from voxrt.arrays import log_softmax
 from voxrt.decoding.alignment import _best_path
 from voxrt.decoding.cursor import Cursor, Memory
-from voxrt.decoding.loop import decode, decode_one
+from voxrt.decoding.loop import decode_one, decode_steps
 from voxrt.decoding.rules import SpeechRules, repeated_tail
 from voxrt.decoding.search import Search
 from voxrt.manifest import TimestampsInfo, TokensInfo
@@ -73,9 +73,9 @@ def greedy(audio):
 def test_a_search_is_the_same_in_any_company(audios, rows, beam_size):
     searches = [search(audio, beam_size=beam_size) for audio in audios]
     queue = iter(searches)
-    done = list(
-        decode(cursor(max(rows, beam_size)), lambda: next(queue, None), beam_size=beam_size)
-    )
+    wide = cursor(max(rows, beam_size))
+    steps = decode_steps(wide, lambda _: next(queue, None), beam_size=beam_size)
+    done = [search for finished in steps for search in finished]
     assert set(done) == set(searches)
     for audio, found in zip(audios, searches, strict=True):
         best = found.best

@@ -3,6 +3,9 @@
 import contextlib
 import math
 import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +13,13 @@ import numpy as np
 import voxrt.manifest as schema
 from voxrt.audio.vad import VadGraph
 from voxrt.backends import Backend, EngineOptions
-from voxrt.backends.engines import open_backend
+from voxrt.backends.engines import ENGINES, open_backend
 from voxrt.bundle import Bundle, damaged
 from voxrt.catalog import DEFAULT_MODEL, locate_bundle
 from voxrt.decoding.text import TextCursor, UncachedCursor
 from voxrt.errors import OptionError, VoxrtError, one_line
 from voxrt.model import Model
-from voxrt.pipelines import own_graph, synchronous
+from voxrt.pipelines import lanes, own_graph, synchronous
 from voxrt.pipelines.embedding import Embedder
 from voxrt.pipelines.generation import Generator
 from voxrt.pipelines.identification import ClassifierScorer
@@ -54,7 +57,7 @@ def load(
             backend = open_backend(bundle.with_graphs(synchronous.GRAPHS), options)
         else:
             backend = open_backend(bundle, options)
-        return Model(bundle, backend, _pipelines(bundle, backend, threads), options)
+        return Model(bundle, backend, _pipelines(bundle, backend, options), options)
     except (VoxrtError, MemoryError):
         raise
     except Exception as error:  # whatever NumPy or the tokenizer makes of the wrong file
@@ -62,20 +65,20 @@ def load(
         raise damaged(bundle.folder, cause) from error
 
 
-def _pipelines(bundle: Bundle, backend: Backend, threads: int) -> list[object]:
+def _pipelines(bundle: Bundle, backend: Backend, options: EngineOptions) -> list[object]:
     graphs = bundle.manifest.graphs
     match info := bundle.manifest.pipeline:
         case schema.EncoderDecoderSpeech():
             capacity = graphs["decoder"].axes[schema.STEP_AXIS]
             recognizer = Recognizer(info, backend, capacity, bundle.path)
-            vad = _vad(bundle, info.vad, threads)
-            if len(info.tokens.languages) == 1:
-                return [WindowedSpeech(recognizer, vad)]
-            return [WindowedSpeech(recognizer, vad), PromptedScorer(recognizer, vad)]
+            vad = _vad(bundle, info.vad)
+            speech = WindowedSpeech(recognizer, vad, _lane_opener(bundle, options))
+            one_language = len(info.tokens.languages) == 1
+            return [speech] if one_language else [speech, PromptedScorer(recognizer, vad)]
         case schema.FrameSynchronousSpeech():
             return [SynchronousSpeech(synchronous.FrameModel(info, backend, bundle.path))]
         case schema.LanguageIdentification():
-            return [ClassifierScorer(info, backend, _vad(bundle, info.vad, threads))]
+            return [ClassifierScorer(info, backend, _vad(bundle, info.vad))]
         case schema.Embedding():
             return [Embedder(info, backend, bundle.path)]
         case schema.TextGeneration(text, frequencies):
@@ -91,11 +94,26 @@ def _pipelines(bundle: Bundle, backend: Backend, threads: int) -> list[object]:
             ]
 
 
-def _vad(bundle: Bundle, info: schema.VadInfo, threads: int) -> VadGraph:
+def _lane_opener(bundle: Bundle, options: EngineOptions) -> Callable[[], Backend] | None:
+    if (
+        options.threads < lanes.LANES
+        or options.time_ops
+        or options.provider not in (None, "cpu")
+        or not ENGINES[bundle.manifest.target].concurrent
+        or bundle.size > lanes.LARGEST_BUNDLE_BYTES
+    ):
+        return None
+    # An engine counts its caller's thread as one of its own.
+    return partial(
+        open_backend, bundle, replace(options, threads=options.threads - lanes.LANES + 1)
+    )
+
+
+def _vad(bundle: Bundle, info: schema.VadInfo) -> VadGraph:
     """The voice detector is tiny, and the same for every target."""
     from voxrt.backends.onnx import OnnxGraph
 
-    return OnnxGraph(bundle.path(info.file), EngineOptions(threads=min(threads, 2))).run
+    return OnnxGraph(bundle.path(info.file), EngineOptions(threads=1)).run
 
 
 def default_threads() -> int:

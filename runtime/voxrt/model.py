@@ -1,14 +1,17 @@
 """The model that `voxrt.load` returns. Each method hands its work to the bundle's pipeline."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import tee
 from types import TracebackType
 from typing import Any, Self, TypeVar, Unpack
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from voxrt.arrays import Floats, Tensors
-from voxrt.audio.sources import Audio, open_audio
+from voxrt.audio.sources import Audio, Recording
 from voxrt.backends import Backend, EngineOptions
 from voxrt.bundle import Bundle
 from voxrt.cancelling import Cancel
@@ -110,10 +113,29 @@ class Model:
         """Like `transcribe`, but yields each segment when it is ready, and keeps none."""
         speech, settings = self._speech(), _settings(options)
         speech.check(settings)
-        recording = open_audio(audio, sample_rate, speech.sample_rate)
-        return Transcription(
-            recording, speech.transcriber(iter(recording), settings), progress, cancel
-        )
+        recording = Recording(audio, sample_rate, speech.sample_rate).opened()
+        (transcriber,) = speech.transcribers([recording], settings)
+        return Transcription(recording, transcriber, progress, cancel)
+
+    def transcribe_each(
+        self,
+        recordings: Iterable[Audio],
+        *,
+        sample_rate: int | None = None,
+        cancel: Cancel | None = None,
+        **options: Unpack[TranscribeArguments],
+    ) -> Iterator[Transcription]:
+        """What `segments` gives, for each recording in turn. They share the work, so it is faster.
+
+        One that cannot be read raises when its own result is taken, and the others go on.
+        """
+        if isinstance(recordings, str | os.PathLike | np.ndarray) or hasattr(recordings, "read"):
+            raise OptionError("this takes a list of recordings; use transcribe for one")
+        speech, settings = self._speech(), _settings(options)
+        speech.check(settings)
+        given, read = tee(Recording(audio, sample_rate, speech.sample_rate) for audio in recordings)
+        pairs = zip(given, speech.transcribers(read, settings), strict=True)
+        return (Transcription(*pair, None, cancel) for pair in pairs)
 
     def stream(
         self, *, sample_rate: int | None = None, **options: Unpack[StreamArguments]
@@ -144,7 +166,8 @@ class Model:
         timeline: judge all of the speech, a few seconds at a time, and say where each language is.
         """
         stream = LanguageStream(self._scorer(), allowed, top, timeline=timeline)
-        return identify(stream, open_audio(audio, sample_rate, self.sample_rate), progress, cancel)
+        recording = Recording(audio, sample_rate, self.sample_rate).opened()
+        return identify(stream, recording, progress, cancel)
 
     def embed_image(self, images: ImageSource | Iterable[ImageSource]) -> Floats:
         """A unit vector [E] for a path, an open file or a Pillow image, or [N, E] for several."""

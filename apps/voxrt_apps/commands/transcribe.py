@@ -3,15 +3,17 @@
 import argparse
 import io
 import sys
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 import voxrt
 from voxrt import AudioError, OptionError
 from voxrt.audio import files
 from voxrt.audio.samples import MAX_CHANNELS, check_rate
-from voxrt.audio.sources import named
+from voxrt.audio.sources import Audio, named
 from voxrt.text.formats import WRITERS
 from voxrt_apps.commands import AddCommand, live
 from voxrt_apps.commands.model_options import add_model_options, load_model, transcribe_options
@@ -27,6 +29,7 @@ from voxrt_apps.terminal import (
 
 _LONG_S = 60.0  # worth a progress bar
 _LIVE_BLOCK_S = 0.04
+_Job: TypeAlias = voxrt.Transcription | AudioError
 
 
 def register(add_command: AddCommand) -> None:
@@ -71,13 +74,29 @@ def run(arguments: argparse.Namespace) -> int:
         opener = partial(_open_standard_input, arguments, _LIVE_BLOCK_S)
         return live.from_source(arguments, opener, next(iter(plan)))
 
-    model = cache(lambda: load_model(arguments))  # not before there is audio to give it
-    status = DONE
+    jobs, status = _jobs(arguments, inputs), DONE
     for path, names in plan.items():
         with Output(path) as output:
-            _transcribe_all(arguments, model, names, output)
+            _transcribe_all(arguments, jobs, names, output)
         status = status if output.complete else FAILED
     return status
+
+
+def _jobs(arguments: argparse.Namespace, inputs: list[str]) -> Iterator[_Job]:
+    """One for each input. The model is not loaded before there is audio to give it."""
+    for index, name in enumerate(inputs):
+        try:
+            source = _open_standard_input(arguments) if name == "-" else files.open_path(name)
+        except AudioError as error:
+            yield named(error, _label(name))
+            continue
+        rest: list[Audio] = [replace(source, name=_label(name)), *inputs[index + 1 :]]
+        yield from load_model(arguments).transcribe_each(rest, **transcribe_options(arguments))
+        return
+
+
+def _label(name: str) -> str:
+    return "standard input" if name == "-" else name
 
 
 def _check_usage(arguments: argparse.Namespace, inputs: list[str]) -> None:
@@ -123,10 +142,7 @@ def _plan_outputs(
 
 
 def _transcribe_all(
-    arguments: argparse.Namespace,
-    model: Callable[[], voxrt.Model],
-    names: list[str],
-    output: Output,
+    arguments: argparse.Namespace, jobs: Iterator[_Job], names: list[str], output: Output
 ) -> None:
     """A bad input is reported, and the others go on."""
     several = len(names) > 1
@@ -135,7 +151,7 @@ def _transcribe_all(
     try:
         for name in names:
             try:
-                _transcribe(arguments, model, name, output, write, labelled=several)
+                _transcribe(arguments, next(jobs), name, output, write, labelled=several)
             except AudioError as error:
                 report(str(error))
                 output.complete = False
@@ -146,35 +162,31 @@ def _transcribe_all(
 
 def _transcribe(
     arguments: argparse.Namespace,
-    model: Callable[[], voxrt.Model],
+    job: _Job,
     name: str,
     output: Output,
     write: Callable[[str], object],
     *,
     labelled: bool,
 ) -> None:
-    label = "standard input" if name == "-" else name
+    if isinstance(job, AudioError):
+        raise job
+    writer = WRITERS[arguments.format](
+        write, name if labelled or arguments.format != "text" else None
+    )
+    heard = False
     try:
-        source = _open_standard_input(arguments) if name == "-" else files.open_path(name)
-        job = model().segments(source, **transcribe_options(arguments))
-        writer = WRITERS[arguments.format](
-            write, name if labelled or arguments.format != "text" else None
-        )
-        heard = False
-        try:
-            wanted = (job.expected_s or _LONG_S) >= _LONG_S
-            with progress_bar(Path(label).name, job.expected_s, wanted=wanted) as show:
-                for segment in job:
-                    heard = output.has_results = True
-                    writer.add(segment, job.language)
-                    show(job.done_s)
-        finally:
-            if heard or sys.exception() is None:
-                writer.end(job.language, job.duration)
-    except AudioError as error:
-        raise named(error, label) from error.__cause__
+        wanted = job.expected_s is None or job.expected_s >= _LONG_S
+        with progress_bar(Path(_label(name)).name, job.expected_s, wanted=wanted) as show:
+            for segment in job:
+                heard = output.has_results = True
+                writer.add(segment, job.language)
+                show(job.done_s)
+    finally:
+        if heard or sys.exception() is None:
+            writer.end(job.language, job.duration)
     if not heard:
-        note(f"{label}: no speech was found")
+        note(f"{_label(name)}: no speech was found")
 
 
 def _open_standard_input(

@@ -184,8 +184,8 @@ class Seq2Seq(Family):
         if self._calibration:  # whose text is not known, so the model finds it
             recordings = forced.calibration_audio(self._calibration)
             speech = WindowedSpeech(recognizer, None)
-            for samples in recordings:
-                list(speech.transcriber(iter([samples]), SpeechOptions()))
+            for transcriber in speech.transcribers(([x] for x in recordings), SpeechOptions()):
+                list(transcriber)
 
     def probe(self, backend: Backend) -> Floats:
         return forced.probe(*self._clips(backend, "parity"))

@@ -12,7 +12,7 @@ import numpy as np
 import soundfile
 
 from voxrt.arrays import Floats
-from voxrt.audio.sources import open_audio
+from voxrt.audio.sources import Recording
 from voxrt.pipelines.recognizer import Recognizer
 
 FOLDER = Path(__file__).parent
@@ -46,7 +46,7 @@ def calibration_audio(paths: Sequence[Path] | None) -> Iterator[Floats]:
     if not paths:
         yield from (samples for _, samples in read_clips("calibration"))
     for path in paths or ():
-        recording, blocks = open_audio(path, None, SAMPLE_RATE), []
+        recording, blocks = Recording(path, None, SAMPLE_RATE), []
         with recording.closing():
             for block in recording:
                 blocks.append(block)

@@ -43,6 +43,8 @@ class AudioSource:
     """Raises AudioError where the audio is damaged, after yielding all that came before."""
     duration_s: float | None = None
     """As far as it is known in advance."""
+    name: str = ""
+    """For messages."""
 
 
 def open_path(path: str | os.PathLike[str]) -> AudioSource:

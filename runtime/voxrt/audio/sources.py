@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Any, BinaryIO, TypeAlias, cast
+from typing import Any, BinaryIO, Self, TypeAlias, cast
 
 from numpy.typing import NDArray
 
@@ -15,17 +15,41 @@ from voxrt.audio.samples import Converter
 from voxrt.errors import AudioError, OptionError
 from voxrt.timing import stage
 
-Audio: TypeAlias = str | os.PathLike[str] | BinaryIO | NDArray[Any] | AudioSource
+_Unopened: TypeAlias = str | os.PathLike[str] | BinaryIO | NDArray[Any]
+Audio: TypeAlias = _Unopened | AudioSource
 
 
 class Recording:
-    """Iterate once. Damage ends the blocks, and is kept for when they have been used."""
+    """Iterate once. It opens when first used. Damage, or a failure to open, ends the blocks, and is
+    kept for when they have been used."""
 
-    def __init__(self, source: AudioSource, rate: int, name: str) -> None:
-        self._source, self._rate, self._name = source, rate, name
-        self.expected_s = source.duration_s
+    def __init__(self, audio: Audio, given_rate: int | None, rate: int) -> None:
+        self._audio, self._given_rate, self._rate = audio, given_rate, rate
+        self._name = os.fspath(audio) if isinstance(audio, str | os.PathLike) else ""
         self.read_s = 0.0
         self.damage: AudioError | None = None
+
+    @property
+    def _source(self) -> AudioSource:
+        if not isinstance(self._audio, AudioSource):
+            try:
+                self._audio = _open(self._audio, self._given_rate, self._rate)
+            except AudioError as error:
+                self._audio, self.damage = (
+                    files.open_array([], self._rate),
+                    named(error, self._name),
+                )
+        return self._audio
+
+    @property
+    def expected_s(self) -> float | None:
+        return self._source.duration_s
+
+    def opened(self) -> Self:
+        """Raises now, if it cannot be opened."""
+        if self._source and self.damage:
+            raise self.damage
+        return self
 
     def __iter__(self) -> Iterator[Floats]:
         converter, current_rate = Converter(self._rate, self._rate), self._rate
@@ -43,24 +67,14 @@ class Recording:
                 self.read_s += len(block) / rate
                 yield samples
         except AudioError as error:
-            self.damage = named(error, self._name)
+            self.damage = named(error, self._name or self._source.name)
         yield converter.finish()
 
     def closing(self) -> closing[Any]:
         return closing(self._source.blocks)
 
 
-def open_audio(audio: Audio, given_rate: int | None, model_rate: int) -> Recording:
-    name = os.fspath(audio) if isinstance(audio, str | os.PathLike) else ""
-    try:
-        return Recording(_open(audio, given_rate, model_rate), model_rate, name)
-    except AudioError as error:
-        raise named(error, name) from error.__cause__
-
-
-def _open(audio: Audio, given_rate: int | None, model_rate: int) -> AudioSource:
-    if isinstance(audio, AudioSource):
-        return audio
+def _open(audio: _Unopened, given_rate: int | None, model_rate: int) -> AudioSource:
     if isinstance(audio, bytes | bytearray):
         raise AudioError(
             "bytes could be a file or raw samples; wrap them in io.BytesIO or np.frombuffer"

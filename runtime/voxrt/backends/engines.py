@@ -17,11 +17,13 @@ class Engine:
     package: str
     export_extra: str | None = None
     """If its converter needs torch, and so cannot be in that extra."""
+    concurrent: bool = False
+    """Whether several threads can be running its graphs at once."""
 
 
 _EXECUTORCH = Engine("executorch", "ExecuTorchBackend", "executorch")
 ENGINES = {
-    "onnx": Engine("onnx", "OnnxBackend", "onnxruntime"),
+    "onnx": Engine("onnx", "OnnxBackend", "onnxruntime", concurrent=True),
     "executorch": _EXECUTORCH,
     "executorch-coreml": _EXECUTORCH,
     "coreml": Engine("coreml", "CoreMLBackend", "coremltools"),

@@ -1,6 +1,5 @@
 """The one decode loop. Searches share each step, and a finished one's rows go to the next."""
 
-import itertools
 from collections.abc import Callable, Iterator
 
 from voxrt.decoding.cursor import Cursor
@@ -8,27 +7,22 @@ from voxrt.decoding.search import Search
 from voxrt.timing import stage
 
 
-def decode(
-    cursor: Cursor, next_search: Callable[[], Search | None], *, beam_size: int = 1
-) -> Iterator[Search]:
-    """Run searches of at most `beam_size` rows each, and yield each as it finishes.
-
-    `next_search` is called whenever there is room, also after it has returned None, so the
-    caller can answer a finished search with another. A search's result does not depend on which
-    others ran beside it.
-    """
-    return itertools.chain.from_iterable(decode_steps(cursor, next_search, beam_size=beam_size))
-
-
 def decode_steps(
-    cursor: Cursor, next_search: Callable[[], Search | None], *, beam_size: int = 1
+    cursor: Cursor, next_search: Callable[[int], Search | None], *, beam_size: int = 1
 ) -> Iterator[list[Search]]:
-    """As `decode`, but yields after every step, with the searches that it finished."""
+    """Run searches of at most `beam_size` rows each. After each step, yield those it finished.
+
+    `next_search` is called with a free row whenever there is room, also after it has returned
+    None, so the caller can answer a finished search with another. A search's result does not
+    depend on which others ran beside it.
+    """
     # Each search's open hypotheses are in these rows. Together they are rows 0..n, with no gaps.
     rows: dict[Search, list[int]] = {}
     while True:
-        while (len(rows) + 1) * beam_size <= cursor.rows and (search := next_search()):
+        while (len(rows) + 1) * beam_size <= cursor.rows:
             row = sum(map(len, rows.values()))
+            if (search := next_search(row)) is None:
+                break
             rows[search] = [row] * _prefill(cursor, row, search)
             yield _settle(cursor, rows)
         if not rows:
@@ -48,9 +42,13 @@ def decode_steps(
         yield _settle(cursor, rows)
 
 
-def decode_one(cursor: Cursor, search: Search) -> Search:
+def decode_alone(cursor: Cursor, search: Search) -> Iterator[list[Search]]:
     queue = iter([search])
-    return next(decode(cursor, lambda: next(queue, None), beam_size=search.beam_size))
+    return decode_steps(cursor, lambda _: next(queue, None), beam_size=search.beam_size)
+
+
+def decode_one(cursor: Cursor, search: Search) -> Search:
+    return next(filter(None, decode_alone(cursor, search)))[0]
 
 
 def _prefill(cursor: Cursor, row: int, search: Search) -> int:

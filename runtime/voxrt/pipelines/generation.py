@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypedDict
 
 import voxrt.cancelling as cancelling
-from voxrt.decoding.loop import decode_steps
+from voxrt.decoding.loop import decode_alone
 from voxrt.decoding.search import Search
 from voxrt.decoding.text import NO_MEMORY, TextCursor, TextRules
 from voxrt.errors import ContextFullError, OptionError
@@ -167,8 +167,7 @@ class Generation:
         while tokenizer.decode(before).endswith("\ufffd"):  # or it would hold that back too
             before.pop()
         text = DecodeStream(before, skip_special_tokens=True)
-        waiting = iter([search])
-        for finished in cancelling.until(cancel, decode_steps(cursor, lambda: next(waiting, None))):
+        for finished in cancelling.until(cancel, decode_alone(cursor, search)):
             token = (search.best if finished else search.open[0]).tokens[-1]
             if token == search.end:
                 self.ending = "end"

@@ -1,5 +1,6 @@
 """Encoder-decoder speech recognition of one window: the steps that files and streams share."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -59,6 +60,12 @@ class Recognizer:
         hop_s = info.front_end.hop_samples / info.front_end.sample_rate
         self.frame_s = hop_s * info.window.mel_frames_per_frame
         self.window_s = self.frame_s * info.window.frames
+
+    def on(self, backend: Backend) -> "Recognizer":
+        """The same, on another backend for its graphs."""
+        twin = copy.copy(self)
+        twin._backend = backend
+        return twin
 
     def new_cursor(self, rows: int) -> Cursor:
         return Cursor(self._backend.new_state(rows), rows, self.capacity)
@@ -130,13 +137,13 @@ class Recognizer:
         }
         return self._backend.run("encoder", inputs)["encoded"]
 
-    def language_logits(self, cursor: Cursor, memory: Memory) -> Floats:
-        """[V] for the place of the language in the prompt. Uses the cursor's row 0."""
+    def language_logits(self, cursor: Cursor, memory: Memory, row: int = 0) -> Floats:
+        """[V] for the place of the language in the prompt. Uses one row of the cursor."""
         start = self.ids.prompt[: self.ids.prompt.index("language")]
-        cursor.start(0, memory)
+        cursor.start(row, memory)
         with stage("language"):
             tokens = [token for token in start if isinstance(token, int)]
-            logits: Floats = cursor.step(0, [tokens], [len(tokens) - 1]).logits[0, 0]
+            logits: Floats = cursor.step(row, [tokens], [len(tokens) - 1]).logits[0, 0]
             return logits
 
     def weigh_language(
@@ -146,13 +153,15 @@ class Recognizer:
         window: Window,
         evidence: LanguageEvidence,
         options: SpeechOptions,
+        *,
+        row: int = 0,
     ) -> LanguageEvidence:
         """Add an opinion of one window to the evidence: this model's, or the `language_model`'s."""
         if judge := options.language_model:
             places = [judge.languages.index(iso_code(code)) for code in evidence.codes]
             return evidence.plus(judge.logits(window.samples)[places], window.speech_s)
         tokens = np.array([self.ids.languages[code] for code in evidence.codes])
-        return evidence.plus(self.language_logits(cursor, memory)[tokens], window.speech_s)
+        return evidence.plus(self.language_logits(cursor, memory, row)[tokens], window.speech_s)
 
     def context(self, text: str) -> list[int]:
         """The tokens of a caller's prompt."""

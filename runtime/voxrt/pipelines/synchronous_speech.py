@@ -2,7 +2,7 @@
 
 import codecs
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from statistics import fmean
 
@@ -39,8 +39,11 @@ class SynchronousSpeech(SpeechPipeline):
         language, delay = self.check(options), self.model.delay_steps(options.delay_ms)
         return SynchronousStream(self.model, delay, rate, language)
 
-    def transcriber(self, samples: Iterator[Floats], options: SpeechOptions) -> "_Recording":
-        return _Recording(self.stream(self.sample_rate, options), samples, options.word_times)
+    def transcribers(
+        self, recordings: Iterable[Iterable[Floats]], options: SpeechOptions
+    ) -> Iterator["_Recording"]:
+        for samples in recordings:
+            yield _Recording(self.stream(self.sample_rate, options), samples, options.word_times)
 
 
 class SynchronousStream(Stream):
@@ -108,7 +111,7 @@ class SynchronousStream(Stream):
 
 
 class _Recording:
-    def __init__(self, stream: SynchronousStream, samples: Iterator[Floats], timed: bool) -> None:
+    def __init__(self, stream: SynchronousStream, samples: Iterable[Floats], timed: bool) -> None:
         self._stream, self._samples, self._timed = stream, samples, timed
         self.language = stream.language
 

@@ -1,7 +1,7 @@
 """One recording on its way from blocks of samples to segments."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Protocol, TypeAlias
 
@@ -34,7 +34,10 @@ class SpeechPipeline(ABC):
         """Refuse options that the model cannot follow."""
 
     @abstractmethod
-    def transcriber(self, samples: Iterator[Floats], options: SpeechOptions) -> Transcriber: ...
+    def transcribers(
+        self, recordings: Iterable[Iterable[Floats]], options: SpeechOptions
+    ) -> Iterator[Transcriber]:
+        """One for each recording, which is blocks of samples. It may read ahead."""
 
     @abstractmethod
     def stream(self, rate: int, options: SpeechOptions) -> Stream: ...
@@ -55,11 +58,14 @@ class Transcription:
     ) -> None:
         self._recording, self._transcriber = recording, transcriber
         self._progress, self._cancel = progress, cancel
-        self.expected_s = recording.expected_s
-        """The length of the audio, if its header tells."""
         self.done_s = 0.0
         """How far into the audio the segments have come."""
         self.cancelled = False
+
+    @property
+    def expected_s(self) -> float | None:
+        """The length of the audio, if its header tells."""
+        return self._recording.expected_s
 
     @property
     def language(self) -> str | None:

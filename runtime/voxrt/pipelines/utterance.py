@@ -12,7 +12,7 @@ from voxrt.pipelines.commit import Guess, count_safe, weigh_guesses
 from voxrt.pipelines.options import SpeechOptions
 from voxrt.pipelines.reading import Reading, read
 from voxrt.pipelines.recognizer import Recognizer
-from voxrt.pipelines.recorded import RecordedTranscriber
+from voxrt.pipelines.recorded import transcribers
 from voxrt.results import Update, Word, join_text
 from voxrt.text.words import ends_sentence, is_spoken, spaced
 
@@ -97,9 +97,7 @@ class Utterance:
         options = replace(self._options, language=self._evidence.best, word_times=True)
         evidence = self._evidence
         given = self.abandon().words
-        found = RecordedTranscriber(
-            self._recognizer, iter([rest] if rest.speech_s else []), options
-        )
+        (found,) = transcribers(self._recognizer, [iter([rest] if rest.speech_s else [])], options)
         words = [self._in_order(w) for segments, _ in found for s in segments for w in s.words]
         if words:
             self._prior = self._evidence = evidence.faded()

@@ -1,38 +1,58 @@
 """The encoder-decoder speech pipeline: audio is cut into windows where the speaker pauses."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from voxrt.arrays import Floats, log_softmax
 from voxrt.audio.vad import VadGraph, VoiceDetector
 from voxrt.audio.windows import Window, WindowCutter
+from voxrt.backends import Backend
 from voxrt.pipelines.identification import LanguageScorer
 from voxrt.pipelines.live import RereadingStream
 from voxrt.pipelines.options import SpeechOptions
 from voxrt.pipelines.recognizer import Recognizer
-from voxrt.pipelines.recorded import RecordedTranscriber
+from voxrt.pipelines.recorded import RecordedTranscriber, transcribers
 from voxrt.pipelines.transcription import SpeechPipeline
 
 _CLOSE_CALL = 0.5  # below this probability, a short window could tip the choice of language
 
 
 class WindowedSpeech(SpeechPipeline):
-    def __init__(self, recognizer: Recognizer, vad: VadGraph | None) -> None:
+    def __init__(
+        self,
+        recognizer: Recognizer,
+        vad: VadGraph | None,
+        open_for_lanes: Callable[[], Backend] | None = None,
+    ) -> None:
+        """open_for_lanes: loads the graphs again, with threads to spare for the lanes' own."""
         self.recognizer, self._vad = recognizer, vad
+        self._open_for_lanes, self._opening = open_for_lanes, threading.Lock()
+        self._for_lanes: Recognizer | None = None
         self.languages = list(recognizer.ids.languages)
         self.sample_rate = recognizer.info.front_end.sample_rate
 
     def check(self, options: SpeechOptions) -> None:
         self.recognizer.check(options)
 
-    def transcriber(self, samples: Iterator[Floats], options: SpeechOptions) -> RecordedTranscriber:
-        return RecordedTranscriber(self.recognizer, self._windows(samples, options.vad), options)
+    def transcribers(
+        self, recordings: Iterable[Iterable[Floats]], options: SpeechOptions
+    ) -> Iterator[RecordedTranscriber]:
+        windows = (self._windows(samples, options.vad) for samples in recordings)
+        lanes = self._lane_recognizer if self._open_for_lanes else None
+        return transcribers(self.recognizer, windows, options, lanes)
 
     def stream(self, rate: int, options: SpeechOptions) -> RereadingStream:
         return RereadingStream(self.recognizer, self._detector(True), rate, options)
 
-    def _windows(self, samples: Iterator[Floats], vad: bool) -> Iterator[Window]:
+    def _lane_recognizer(self) -> Recognizer:
+        assert self._open_for_lanes
+        with self._opening:
+            self._for_lanes = self._for_lanes or self.recognizer.on(self._open_for_lanes())
+            return self._for_lanes
+
+    def _windows(self, samples: Iterable[Floats], vad: bool) -> Iterator[Window]:
         cutter = WindowCutter(self._detector(vad), self.sample_rate, self.recognizer.window_s)
         for block in samples:
             yield from cutter.hear(block)
