@@ -9,7 +9,7 @@ from setuptools import setup
 
 HEADERS = [path.as_posix() for path in sorted(Path("csrc").rglob("*.h"))]
 # No -march flag: one wheel must run on every CPU of its architecture.
-OPTIMIZE = ["/O2"] if sys.platform == "win32" else ["-O3", "-g0"]
+OPTIMIZE = ["/O2"] if sys.platform == "win32" else ["-O3", "-g0", "-fno-trapping-math"]
 
 
 def executorch_binding() -> list[Pybind11Extension]:
@@ -32,7 +32,6 @@ def executorch_binding() -> list[Pybind11Extension]:
         extra_compile_args=[
             *OPTIMIZE,
             "-ffp-contract=fast",
-            "-fno-trapping-math",
             *(f"-isystem{path}" for path in headers),
         ],
         # No run path: backends/executorch.py loads the libraries from wherever they are installed.
@@ -43,7 +42,11 @@ def executorch_binding() -> list[Pybind11Extension]:
 
 
 native = Pybind11Extension(
-    "voxrt._native", ["csrc/module.cpp"], depends=HEADERS, cxx_std=17, extra_compile_args=OPTIMIZE
+    "voxrt._native",
+    ["csrc/module.cpp", "csrc/onnx_operators.cpp"],
+    depends=HEADERS,
+    cxx_std=17,
+    extra_compile_args=OPTIMIZE,
 )
 with ParallelCompile():
     setup(ext_modules=[native, *executorch_binding()])

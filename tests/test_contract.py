@@ -68,7 +68,7 @@ def test_other_threads_run_during_inference(seeded, name):
     sys.setswitchinterval(1000)  # so a thread gives the GIL up only of its own accord
     try:
         (thread := threading.Thread(target=tick)).start()
-        for _ in range(5):
+        for _ in range(1 if name.startswith("qnn") else 5):  # its emulator takes seconds
             recognizer._backend.run("encoder", inputs)
         during = len(ticks)
     finally:

@@ -30,7 +30,9 @@ def test_whisper_tiny_transcribes_through_the_saved_packages(real):
 
 
 def test_whisper_tiny_transcribes_real_speech(real):
-    (recording,) = (r for r in recordings(shared("speech"), "en") if "fleurs-en-004" in r.path.name)
+    (recording,) = (
+        r for r in recordings(shared("speech"), "en") if "3080-5032-0000" in r.path.name
+    )
     assert words(real.transcribe(recording.path, language="en").text) == words(recording.text)
 
 

@@ -25,7 +25,8 @@ def method(bundle, name, path=None):
     from voxrt._executorch import Method
 
     graph = Bundle.open(bundle).manifest.graphs[name]
-    return Method(str(path or bundle / graph.file), [], name, graph.uses + graph.fills, 1, False)
+    data = list(map(str, bundle.glob("*.ptd")))
+    return Method(str(path or bundle / graph.file), data, name, graph.uses + graph.fills, 1, False)
 
 
 def encoder_inputs(frames):
@@ -114,7 +115,8 @@ def test_the_attention_kernel_at_every_vector_width_under_sanitizers(tmp_path):
     flags = ["-std=c++17", "-O1", "-w", "-fsanitize=address,undefined", "-fno-sanitize-recover"]
     source = ROOT / "tests" / "native" / "attention.cpp"
     subprocess.run(["c++", *flags, "-I", ROOT / "csrc", source, "-o", tmp_path / "a"], check=True)
-    assert float(subprocess.check_output([tmp_path / "a"])) < 1e-5
+    in_floats, in_16_bits = map(float, subprocess.check_output([tmp_path / "a"]).split())
+    assert in_floats < 1e-5 and in_16_bits < 4e-3  # of values within 2
 
 
 def test_the_core_ml_delegate_reports_its_share(bundle, seeded):

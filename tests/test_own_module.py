@@ -80,7 +80,7 @@ def test_varying_lengths_wrong_inputs_and_the_profile(tmp_path):
         with pytest.raises(voxrt.VoxrtError, match=cause):
             model.run(*given)
     assert "run" in run("profile", "--model", out, "--runs", 2).stdout
-    with pytest.raises(voxrt.ExportError, match="LiteRT needs fixed shapes"):
+    with pytest.raises(voxrt.ExportError, match=r"litert cannot take .* needs fixed shapes"):
         voxrt_exporters.export(
             Scorer(), tmp_path / "b", example_inputs=inputs(7), dynamic_axes=axes, target="litert"
         )

@@ -168,7 +168,11 @@ def test_a_truncated_file_keeps_its_text(model, tmp_path):
     assert words(caught.value.transcript.text) == LIGHTS_WORDS
 
 
-def test_memory_does_not_grow_with_length(model):
+# With two lanes, more windows are under way, and the peak depends on how they overlap.
+@pytest.mark.parametrize(("threads", "minutes", "most"), [(1, 10, 1.15), (2, 25, 1.4)])
+def test_memory_does_not_grow_with_length(model, threads, minutes, most):
+    model = voxrt.load(model.bundle.folder, threads=threads)
+
     def peak(minutes):
         minute = [LIGHTS, *[noise(9.5, 0.001)] * 6]
         source = AudioSource((block, RATE) for _ in range(minutes) for block in minute)
@@ -178,7 +182,7 @@ def test_memory_does_not_grow_with_length(model):
         tracemalloc.stop()
         return found
 
-    assert peak(30) < 1.15 * peak(10)
+    assert peak(3 * minutes) < most * peak(minutes)
 
 
 def test_threads_share_a_model(model):

@@ -13,6 +13,7 @@ from benchmarks import hosting, local_agreement, soak
 from benchmarks.engines import PEER_MODELS, Setup, Worker, run_livekit
 from benchmarks.speech import SAMPLE_RATE, Recording, error_rate, recordings
 from benchmarks.tables import print_table
+from benchmarks.worker import MODES
 from voxrt.audio.files import open_array
 from voxrt_apps.commands.model_options import ensure_bundle
 from voxrt_apps.profiler.machine import describe_machine, peak_memory_mb
@@ -114,6 +115,7 @@ def main() -> None:
     add("--speech", type=Path, required=True, help="a folder with manifest.tsv and the audio")
     add("--model", default="whisper-base")
     add("--bundle", help="an export of it, in place of the default one")
+    add("--mode", choices=MODES, default=MODES[0], help="for clips, multi and long")
     add("--threads", type=int, default=2)
     add("--peers", nargs="*", choices=PEER_MODELS, default=list(PEER_MODELS))
     add("--peers-folder", type=Path, default=Path("peers"), help="their converted models")
@@ -124,10 +126,15 @@ def main() -> None:
 
     bundle = str(ensure_bundle(arguments.bundle or arguments.model))
     setup = Setup(
-        arguments.model, bundle, arguments.threads, arguments.peers_folder, arguments.peers_python
+        arguments.model,
+        bundle,
+        arguments.threads,
+        arguments.peers_folder,
+        arguments.peers_python,
+        arguments.mode,
     )
     chosen = slice(*(int(part) if part else None for part in arguments.files.split(":")))
-    print(f"{setup.model}, {setup.threads} threads, {describe_machine().cpu}")
+    print(f"{setup.model}, {setup.mode}, {setup.threads} threads, {describe_machine().cpu}")
     # Batching needs several windows.
     unbatched = ["voxrt", *(peer for peer in arguments.peers if not peer.endswith("batched"))]
     for work in arguments.work:

@@ -37,6 +37,7 @@ class Setup:
     threads: int
     peers_folder: Path
     peers_python: str
+    mode: str
 
     def command(self, engine: str) -> list[str]:
         python, model = sys.executable, self.bundle
@@ -84,8 +85,9 @@ class Worker:
 
     def __init__(self, setup: Setup, engine: str) -> None:
         pipe = subprocess.PIPE
+        environment = _ENVIRONMENT | {"BENCHMARK_MODE": setup.mode}
         self._process = subprocess.Popen(
-            setup.command(engine), stdin=pipe, stdout=pipe, env=_ENVIRONMENT
+            setup.command(engine), stdin=pipe, stdout=pipe, env=environment
         )
 
     def transcribe(

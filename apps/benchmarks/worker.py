@@ -14,27 +14,36 @@ from typing import Any
 Segments = list[tuple[float, str]]
 """Each segment's end time and text."""
 Engine = Callable[[Any, str, bool], Segments]
-"""Takes 16 kHz samples, the language, and whether segment times are needed. All are greedy."""
+"""Takes 16 kHz samples, the language, and whether segment times are needed."""
+MODES = ("greedy", "detect", "beam", "words")
+"""With the language given; detecting it; with five beams; and with word times."""
+MODE = os.environ.get("BENCHMARK_MODE", MODES[0])
+BEAMS, WORDS = 5 if MODE == "beam" else 1, MODE == "words"
 
 
 def voxrt_engine(model: str, threads: int) -> Engine:
     import voxrt
 
     loaded = voxrt.load(model, threads=threads)
-    return lambda samples, language, _: [
-        (segment.end, segment.text)
-        for segment in loaded.transcribe(samples, language=language).segments
-    ]
+
+    def transcribe(samples: Any, language: str, _: bool) -> Segments:
+        given = None if MODE == "detect" else language
+        result = loaded.transcribe(samples, language=given, beam_size=BEAMS, word_times=WORDS)
+        return [(segment.end, segment.text) for segment in result.segments]
+
+    return transcribe
 
 
 def openvino_engine(model: str, threads: int) -> Engine:
     import openvino_genai
 
-    pipeline = openvino_genai.WhisperPipeline(model, "CPU", INFERENCE_NUM_THREADS=threads)
+    words = {"word_timestamps": True} if WORDS else {}
+    pipeline = openvino_genai.WhisperPipeline(model, "CPU", INFERENCE_NUM_THREADS=threads, **words)
 
     def transcribe(samples: Any, language: str, times: bool) -> Segments:
+        given = {} if MODE == "detect" else {"language": f"<|{language}|>"}
         result = pipeline.generate(
-            samples, language=f"<|{language}|>", task="transcribe", return_timestamps=times
+            samples, task="transcribe", return_timestamps=times, num_beams=BEAMS, **given, **words
         )
         return [(c.end_ts, c.text) for c in result.chunks] if times else [(0.0, result.texts[0])]
 
@@ -49,7 +58,11 @@ def faster_whisper_engine(model: str, threads: int, *, batched: bool = False) ->
 
     def transcribe(samples: Any, language: str, times: bool) -> Segments:
         segments, _ = runner.transcribe(
-            samples, language=language, beam_size=1, without_timestamps=batched or not times
+            samples,
+            language=None if MODE == "detect" else language,
+            beam_size=BEAMS,
+            word_timestamps=WORDS,
+            without_timestamps=batched or not times,
         )
         return [(segment.end, segment.text) for segment in segments]
 
@@ -59,6 +72,8 @@ def faster_whisper_engine(model: str, threads: int, *, batched: bool = False) ->
 def whisper_cpp_engine(model: str, threads: int) -> Engine:
     from pywhispercpp.model import Model
 
+    if MODE != "greedy":
+        sys.exit("whisper.cpp is only timed greedily")
     loaded = Model(model, n_threads=threads, print_progress=False, redirect_whispercpp_logs_to=None)
     return lambda samples, language, _: [
         (segment.t1 / 100, " " + segment.text)

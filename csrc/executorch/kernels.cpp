@@ -9,6 +9,7 @@
 #include <stdexcept>
 
 #include "../attention.h"
+#include "../int16_attention.h"
 
 // The wheel exports its thread pool, but ships no header for it.
 struct pthreadpool;
@@ -39,6 +40,7 @@ using Arguments = et::Span<et::EValue*>;
 using Shape = std::initializer_list<executorch::aten::SizesType>;
 
 const Kernels KERNELS = best_kernels();
+const HeadKernel INT16_KERNEL = int16_kernel();
 
 void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);
@@ -194,7 +196,7 @@ Queries queries_of(const et::EValue* value, int heads) {
   return {floats(value, x.numel()), int(x.size(0)), int(x.size(1)), int(x.size(2)), heads};
 }
 
-// qkv, heads, causal, fixed_keys?, fixed_values?, rotation?, bias? -> out
+// qkv, heads, causal, fixed_keys?, fixed_values?, rotation?, bias?, int16 -> out
 void attention(Arguments a) {
   const Queries qkv = queries_of(a[0], int(a[1]->toInt()));
   const bool causal = a[2]->toBool();
@@ -213,10 +215,20 @@ void attention(Arguments a) {
         for (int head = 0; head < qkv.heads; ++head, from += size)
           std::copy_n(from, size, cache.slot(part, row, head, slot));
     }
-  float* out = output(a[7], {qkv.rows, qkv.tokens, width});
+  float* out = output(a[8], {qkv.rows, qkv.tokens, width});
   const float* rotation = floats(a[5], ssize_t(qkv.rows) * qkv.tokens * size);
-  attend(append(qkv, rotation, cache, [&](int) { return fixed; }, out), cache, Bias(a[6], qkv, slots),
-         [&](int, int token) { return causal ? fixed + token + 1 : slots; }, out);
+  const Queries queries = append(qkv, rotation, cache, [&](int) { return fixed; }, out);
+  const Bias bias(a[6], qkv, slots);
+  if (!(a[7]->toBool() && INT16_KERNEL && size % HEAD_MULTIPLE == 0))
+    return attend(queries, cache, bias,
+                  [&](int, int token) { return causal ? fixed + token + 1 : slots; }, out);
+  in_parallel(qkv.rows * qkv.heads, [&](int index) {
+    const int row = index / qkv.heads, head = index % qkv.heads;
+    const auto held = [&](int part) { return Strided{cache.slot(part, row, head, 0), std::size_t(size)}; };
+    INT16_KERNEL({{queries.at(row, 0) + head * size, std::size_t(queries.stride)}, held(0), held(1),
+                  bias.at(row, head, 0), qkv.tokens, slots, size,
+                  out + std::size_t(row) * qkv.tokens * width + head * size, std::size_t(width)});
+  });
 }
 
 const std::int64_t* integers(const et::EValue* value, ssize_t count) {

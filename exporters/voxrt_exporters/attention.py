@@ -81,6 +81,7 @@ class Attention(SelfAttention):
         super().__init__()
         self.heads = self.key_heads = heads
         self.causal = causal
+        self.quantized = False
         self.fixed_keys = fixed and frozen(fixed[0][None])
         self.fixed_values = fixed and frozen(fixed[1][None])
 
@@ -91,6 +92,12 @@ class Attention(SelfAttention):
         query, *others = self.split(qkv, rotation)
         keys, values = (split_heads(x, self.heads) for x in others)
         return attend(query, keys, values, bias, causal=self.causal)
+
+    def suits_int16(self, qkv: Tensor, rotation: Tensor | None, bias: Tensor | None) -> bool:
+        """Whether csrc/int16_attention.h may run it. Its rounding is too slight to model here."""
+        by_slot = bias is None or (isinstance(bias.shape[2], int) and bias.shape[:3] == (1, 1, 1))
+        whole_vectors = qkv.shape[2] // 3 % (8 * self.heads) == 0
+        return self.quantized and not self.causal and rotation is None and by_slot and whole_vectors
 
     def split(self, qkv: Tensor, rotation: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         query, keys, values = super().split(qkv, rotation)

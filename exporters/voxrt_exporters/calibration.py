@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from voxrt_exporters.attention import MemoryAttention
+from voxrt_exporters.attention import Attention, MemoryAttention
 from voxrt_exporters.layers import Linear, TiedVocabulary, replace_layers
 from voxrt_exporters.quantized import (
     Int8MemoryAttention,
@@ -31,6 +31,8 @@ def quantize(graphs: Graphs, scheme: Scheme, calibrate: Callable[[], None]) -> N
     seen = _observe(layers, scheme, calibrate)
 
     def form(layer: nn.Module, graph: GraphSpec) -> nn.Module | None:
+        if isinstance(layer, Attention):
+            layer.quantized = True
         if isinstance(layer, MemoryAttention) and scheme.int8_memory:
             return Int8MemoryAttention(layer, seen.pop(layer))
         own = (graph.sensitive and scheme.finer) or scheme

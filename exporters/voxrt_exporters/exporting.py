@@ -138,6 +138,11 @@ def _build(
     precision: str,
     progress: Callable[[str], None],
 ) -> None:
+    for name, graph in family.graphs.items():
+        if reason := lowering.objection(graph):
+            raise ExportError(
+                f"{target} cannot take the {name} graph: {reason}; choose another target"
+            )
     progress(f"Preparing {precision} weights")
     eager, scheme = EagerBackend(family.graphs), lowering.schemes[precision]
     family.accept(scheme)

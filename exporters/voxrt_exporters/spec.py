@@ -105,6 +105,8 @@ class GraphSpec:
     sensitive: bool = False
     """Like a language model or a ViT: a few activations are thousands of times the rest, and
     unlikely tokens matter too."""
+    spectral: bool = False
+    """It starts with a power spectrum, which has more range than fp16 until its first logarithm."""
 
     @property
     def axes(self) -> dict[str, Axis]:
@@ -207,3 +209,14 @@ class Target:
     """The target as those options make it."""
     settings: dict[str, str] = field(default_factory=dict)
     """For the manifest, and from there for the backend."""
+    fixed_shapes: bool = False
+    only_half: bool = False
+    """It cannot keep a part of a graph in fp32."""
+
+    def objection(self, graph: GraphSpec) -> str | None:
+        """Why it cannot take a graph, as far as that is known before any work."""
+        if self.fixed_shapes and not graph.sizes:
+            return "it needs fixed shapes, and padding would change the result"
+        if self.only_half and graph.spectral:
+            return "it computes in fp16, which cannot hold a power spectrum"
+        return None

@@ -69,6 +69,7 @@ def _pipelines(bundle: Bundle, backend: Backend, options: EngineOptions) -> list
     graphs = bundle.manifest.graphs
     match info := bundle.manifest.pipeline:
         case schema.EncoderDecoderSpeech():
+            info.tokens.check(int(graphs["decoder"].outputs["logits"].shape[-1]))
             capacity = graphs["decoder"].axes[schema.STEP_AXIS]
             recognizer = Recognizer(info, backend, capacity, bundle.path)
             vad = _vad(bundle, info.vad)
@@ -103,10 +104,7 @@ def _lane_opener(bundle: Bundle, options: EngineOptions) -> Callable[[], Backend
         or bundle.size > lanes.LARGEST_BUNDLE_BYTES
     ):
         return None
-    # An engine counts its caller's thread as one of its own.
-    return partial(
-        open_backend, bundle, replace(options, threads=options.threads - lanes.LANES + 1)
-    )
+    return partial(open_backend, bundle, replace(options, callers=lanes.LANES))
 
 
 def _vad(bundle: Bundle, info: schema.VadInfo) -> VadGraph:

@@ -16,8 +16,8 @@ MANIFEST_FILE = "manifest.json"
 BATCH_AXIS, STEP_AXIS, WANTED_AXIS = "B", "Q", "wanted"
 """Rows; a decoder's new tokens; and those of them that it gives logits for."""
 
-Positive: TypeAlias = Annotated[int, Meta(gt=0)]
-TokenId: TypeAlias = Annotated[int, Meta(ge=0)]
+Positive: TypeAlias = Annotated[int, Meta(gt=0, lt=2**31)]
+TokenId: TypeAlias = Annotated[int, Meta(ge=0, lt=2**24)]
 StateKind: TypeAlias = Literal["cache", "memory"]
 """A cache grows by a slot for each token. A memory is filled once, from the encoder's output."""
 ParityStatus: TypeAlias = Literal["ran", "evaluated", "not run"]
@@ -52,6 +52,10 @@ class StateInfo(Struct, frozen=True):
     heads: Positive
     capacity: Positive
     head_size: Positive
+
+    def __post_init__(self) -> None:
+        if self.heads * self.capacity * self.head_size > 2**28:
+            raise ValueError("a state is too large")
 
 
 class GraphInfo(Struct, frozen=True):
@@ -162,6 +166,14 @@ class TokensInfo(Struct, frozen=True):
     no_speech: TokenId | None = None
     timestamps: TimestampsInfo | None = None
     context: ContextInfo | None = None
+
+    def check(self, vocabulary_size: int) -> None:
+        """That those which index the logits can. The decoder checks those that it is given."""
+        stamps = [self.timestamps.first] if self.timestamps else []
+        lists = self.other_ends, self.suppress, self.suppress_first, self.languages.values(), stamps
+        ids = [self.end, self.no_speech, *(token for listed in lists for token in listed)]
+        if not self.prompt or any(token >= vocabulary_size for token in ids if token):
+            raise ValueError("its tokens do not fit the decoder")
 
 
 class EncoderDecoderSpeech(Struct, frozen=True, tag_field="kind", tag="encoder_decoder_speech"):
@@ -314,12 +326,17 @@ class Manifest(Struct, frozen=True, kw_only=True):
     files: dict[str, FileInfo]
     parity: Parity
 
+    def __post_init__(self) -> None:
+        for name, graph in self.graphs.items():
+            if unknown := {*graph.uses, *graph.fills} - self.state.keys():
+                raise ValueError(f"{name} names the unknown state {min(unknown)!r}")
+
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
 
 
 class _Version(Struct):
-    format_version: Positive
+    format_version: Annotated[int, Meta(gt=0)]
 
 
 def parse_manifest(data: bytes) -> Manifest:

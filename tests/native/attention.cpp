@@ -1,5 +1,7 @@
 // Prints the attention kernel's worst error against plain arithmetic, over seeded shapes.
+// Then the same for the 16-bit kernel.
 #include "attention.h"
+#include "int16_attention.h"
 
 #include <cmath>
 #include <cstdio>
@@ -8,6 +10,7 @@
 namespace voxrt::widest {  // AVX-512's width, in whatever instructions this machine has
 constexpr int W = 16;
 #include "attention_tile.h"
+#include "row_kernels.h"
 }  // namespace voxrt::widest
 
 using namespace voxrt;
@@ -79,9 +82,46 @@ double worst_error(const Kernels& kernel) {
   return worst;
 }
 
-int main() {
+// peak: of the queries. A large one makes the attention sharp, and 0 spreads it evenly.
+double worst_error(HeadKernel kernel, float peak) {
+  const int size = 8 * pick(1, 17), slots = pick(1, 200), tokens = pick(1, 90);
+  const std::size_t stride = size + pick(0, 3);
+  std::vector<float> queries = noise(tokens * stride), keys = noise(slots * stride);
+  std::vector<float> values = noise(slots * stride), bias = noise(slots), out(tokens * stride);
+  for (float& x : queries) x *= peak / 2;
+  if (peak == 0) std::fill(values.begin(), values.end(), 2.f);  // the largest sums there can be
+  std::fill_n(bias.begin(), pick(0, slots - 1), -1e4f);
+  const bool biased = peak > 0 && pick(0, 1);
+  kernel({{queries.data(), stride}, {keys.data(), stride}, {values.data(), stride},
+          biased ? bias.data() : nullptr, tokens, slots, size, out.data(), stride});
   double worst = 0;
+  for (int q = 0; q < tokens; ++q) {
+    std::vector<double> mixed(size);
+    double total = 0;
+    for (int t = 0; t < slots; ++t) {
+      double score = 0;
+      for (int d = 0; d < size; ++d) score += queries[q * stride + d] * keys[t * stride + d];
+      const double share = std::exp(score / std::sqrt(size) + biased * bias[t]);
+      total += share;
+      for (int d = 0; d < size; ++d) mixed[d] += share * values[t * stride + d];
+    }
+    for (int d = 0; d < size; ++d) {
+      const double error = std::abs(out[q * stride + d] - mixed[d] / total);
+      worst = std::isfinite(error) ? std::max(worst, error) : 1e9;
+    }
+  }
+  return worst;
+}
+
+int main() {
+  double worst = 0, rounded = 0;
   for (const Kernels& kernel : {baseline::KERNELS, widest::KERNELS, best_kernels()})
     for (int round = 0; round < 150; ++round) worst = std::max(worst, worst_error(kernel));
-  std::printf("%g\n", worst);
+#ifdef __x86_64__
+  if (int16_kernel())
+    for (const HeadKernel kernel : {HeadKernel(avx2::attend_head), int16_kernel()})
+      for (int round = 0; round < 45; ++round)
+        rounded = std::max(rounded, worst_error(kernel, round % 3 * 4.f));
+#endif
+  std::printf("%g %g\n", worst, rounded);
 }

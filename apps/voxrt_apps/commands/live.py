@@ -13,18 +13,17 @@ from pathlib import Path
 import numpy as np
 
 import voxrt
-from voxrt import DeviceLost, Event, Overload, Ready, Update, Word
+from voxrt import DeviceLost, Event, Overload, Ready, Update
 from voxrt.arrays import Array
 from voxrt.audio.files import AudioSource
 from voxrt.audio.sources import named
 from voxrt.text.formats import WRITERS, printable, to_json
-from voxrt.text.words import ends_sentence, group_segments
+from voxrt.text.words import Sentences
 from voxrt_apps.commands.model_options import ensure_bundle, load_model, stream_options
 from voxrt_apps.output import Output
 from voxrt_apps.terminal import DONE, FAILED, note, report, stopping
 
 _EVENT_NAMES = {Update: "text", Ready: "ready", Overload: "overload", DeviceLost: "device_lost"}
-_MAX_HELD_WORDS = 200
 _MAX_WAITING_BLOCKS = 250
 
 
@@ -110,13 +109,13 @@ class _Session:
     """Sends events to standard output, and finished sentences to a file or a subtitle format."""
 
     def __init__(self, arguments: argparse.Namespace, file: Output | None, name: str) -> None:
-        self._format, self._word_times = arguments.format, arguments.word_times
+        self._format = arguments.format
         self._output = file or Output(None)
         self._name = None if self._format == "text" else name
-        streams = self._format == "jsonl" or (self._format == "text" and not self._word_times)
+        streams = self._format == "jsonl" or (self._format == "text" and not arguments.word_times)
         self._echo = file is not None or streams
         self._writes_segments = file is not None or not streams
-        self._words: list[Word] = []
+        self._sentences = Sentences(keep_words=arguments.word_times)
         self._line_open = False
 
     def run(self, events: Iterable[Event], summary: Callable[[], tuple[str | None, float]]) -> int:
@@ -154,18 +153,9 @@ class _Session:
         return self._print_committed
 
     def _keep(self, update: Update, language: str | None) -> None:
-        self._words += update.words
-        if not self._words:
-            return
-        if (
-            update.final
-            or ends_sentence(self._words[-1].text)
-            or len(self._words) > _MAX_HELD_WORDS
-        ):
-            for segment in group_segments(self._words, keep_words=self._word_times):
-                self._output.has_results = True
-                self._writer.add(segment, language)
-            self._words = []
+        for segment in self._sentences.add(update):
+            self._output.has_results = True
+            self._writer.add(segment, language)
 
     def _print_committed(self, event: Event) -> None:
         if isinstance(event, Update):

@@ -18,13 +18,7 @@ class Table:
 
 
 def number(value: float) -> str:
-    return (
-        f"{value:.0f}"
-        if abs(value) >= 100
-        else f"{value:.1f}"
-        if abs(value) >= 10
-        else f"{value:.2f}"
-    )
+    return f"{value:.{(abs(value) < 100) + (abs(value) < 10)}f}"
 
 
 def tables(report: Report, comparison: Comparison | None = None) -> list[Table]:
@@ -86,7 +80,7 @@ def _setup(report: Report) -> list[list[str]]:
 def _summary(report: Report) -> list[list[str]]:
     factor, live = report.real_time_factor, report.live
     figures: list[tuple[str, float | None, str]] = [
-        ("cold start", report.startup.cold_start, "{:.0f} ms from launch to the sample's text"),
+        ("cold start", report.startup.cold_start, "{:.0f} ms from launch to a first result"),
         ("load", report.startup.load, "{:.0f} ms"),
         ("warm-up", report.startup.warm_up, "{:.0f} ms"),
         ("real-time factor", factor, f"{{:.4f}} ({1 / (factor or 1):.1f}x real time)"),

@@ -19,6 +19,7 @@ from voxrt.arrays import Floats
 from voxrt.errors import ExportError
 from voxrt.manifest import FrontEndInfo, TokensInfo
 from voxrt_exporters.families import canary
+from voxrt_exporters.families.files import required_file
 from voxrt_exporters.weights import Stored, TensorFiles, load_model, renaming
 
 LANGUAGES = {
@@ -139,25 +140,21 @@ def load_source(checkpoint: Path) -> Any:
     return model
 
 
-def _beside(checkpoint: Path, name: str) -> Path:
-    if not (checkpoint / name).is_file():
-        raise ExportError(f"the checkpoint has no {name}; copy it from the model's repository")
-    return checkpoint / name
-
-
 class IndicCanary(canary.Canary):
     def _load(self, checkpoint: Path) -> Any:
         return load_source(checkpoint)
 
     def _write_front_end(self, checkpoint: Path) -> FrontEndInfo:
-        files = TensorFiles([_beside(checkpoint, "feature_extractor.safetensors")])
+        files = TensorFiles([required_file(checkpoint, "feature_extractor.safetensors")])
         self._window, self._filters = files.read(Stored(["window"])), files.read(Stored(["fb"]))[0]
         info = canary.front_end(self._bundle, self._window, self._filters, 160)
         return msgspec.structs.replace(info, edges="reflected", shortest_samples=info.sample_rate)
 
     def _write_tokens(self, checkpoint: Path) -> TokensInfo:
         parts = [
-            sentencepiece.SentencePieceProcessor(model_proto=_beside(checkpoint, name).read_bytes())
+            sentencepiece.SentencePieceProcessor(
+                model_proto=required_file(checkpoint, name).read_bytes()
+            )
             for name in ("tokenizer_spl_tokens.model", "tokenizer_multilingual.model")
         ]
         self._text, self._first_text = parts[1], len(parts[0])
@@ -167,7 +164,7 @@ class IndicCanary(canary.Canary):
                 f"the tokenizer has {len(pieces)} tokens and the model "
                 f"{self._model.config.vocab_size}; give the checkpoint's own"
             )
-        settings = json.loads(_beside(checkpoint, "tokenizer_config.json").read_bytes())
+        settings = json.loads(required_file(checkpoint, "tokenizer_config.json").read_bytes())
         names = {
             code: LANGUAGES.get(code, code) for code in settings.get("prompt_langs", LANGUAGES)
         }

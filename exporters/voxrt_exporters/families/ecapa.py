@@ -63,6 +63,7 @@ class Ecapa(Family):
             sizes={
                 name: {"hops": seconds * SAMPLE_RATE // HOP} for name, seconds in SIZES_S.items()
             },
+            spectral=True,
         )
         self.graphs = {"classifier": graph}
 

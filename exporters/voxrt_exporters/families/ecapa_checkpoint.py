@@ -11,6 +11,7 @@ from torch import nn
 
 from voxrt.errors import ExportError
 from voxrt.pipelines.language import iso_code
+from voxrt_exporters.families.files import required_file
 from voxrt_exporters.weights import TensorFiles, load_model
 
 _CLASSES = {
@@ -25,15 +26,11 @@ _USUAL = {
 }
 
 
-def _file(checkpoint: Path, name: str) -> Path:
-    if not (checkpoint / name).is_file():
-        raise ExportError(f"the checkpoint has no {name}; copy it from the model's repository")
-    return checkpoint / name
-
-
 def read_dilations(checkpoint: Path) -> list[int]:
     """All else about the architecture shows in the tensors, once it is known to be this one."""
-    root: Any = yaml.compose(_file(checkpoint, "hyperparams.yaml").read_bytes(), yaml.BaseLoader)
+    root: Any = yaml.compose(
+        required_file(checkpoint, "hyperparams.yaml").read_bytes(), yaml.BaseLoader
+    )
     parts = {key.value: node for key, node in root.value}
     settings = {}
     for name, kind in _CLASSES.items():
@@ -52,7 +49,9 @@ def read_dilations(checkpoint: Path) -> list[int]:
 
 def read_languages(checkpoint: Path) -> dict[str, str]:
     """Each ISO code's English name, in the order of the scores."""
-    text = _file(checkpoint, "label_encoder.txt").read_text("utf-8-sig").partition("\n====")[0]
+    text = (
+        required_file(checkpoint, "label_encoder.txt").read_text("utf-8-sig").partition("\n====")[0]
+    )
     labels = {int(i): ast.literal_eval(label) for label, i in re.findall(r"(.+) => (\d+)", text)}
     parts = (labels[index].partition(": ") for index in range(len(labels)))
     return {iso_code(code): name or code for code, _, name in parts}
@@ -114,5 +113,5 @@ def _skeleton(files: TensorFiles) -> nn.Module:
 
 def load_part(checkpoint: Path, name: str) -> Any:
     """embedding_model.ckpt or classifier.ckpt."""
-    files = TensorFiles([_file(checkpoint, name)])
+    files = TensorFiles([required_file(checkpoint, name)])
     return load_model(lambda: _skeleton(files), files)

@@ -1,4 +1,4 @@
-"""The files of a bundle that are not graphs, as several families write them."""
+"""The files that are not weights or graphs, as several families read and write them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from voxrt.errors import ExportError
+
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
+
+
+def required_file(checkpoint: Path, name: str) -> Path:
+    if not (checkpoint / name).is_file():
+        raise ExportError(f"the checkpoint has no {name}; copy it from the model's repository")
+    return checkpoint / name
 
 
 def write_front_end(bundle: Path, window: ArrayLike, filters: ArrayLike) -> str:

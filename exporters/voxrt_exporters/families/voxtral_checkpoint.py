@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from voxrt.errors import ExportError
+from voxrt_exporters.families.files import required_file
 from voxrt_exporters.weights import SAFETENSORS, Layout, Stored, TensorFiles, load_model, renaming
 
 MISTRAL_WEIGHTS = "consolidated.safetensors"
@@ -91,11 +92,7 @@ def mistral_layout(config: Any) -> Layout:
 
 class Tekken:
     def __init__(self, checkpoint: Path, vocabulary_size: int) -> None:
-        if not (path := checkpoint / "tekken.json").is_file():
-            raise ExportError(
-                "the checkpoint has no tekken.json; copy it from the model's repository"
-            )
-        file = json.loads(path.read_bytes())
+        file = json.loads(required_file(checkpoint, "tekken.json").read_bytes())
         first_text = file["config"]["default_num_special_tokens"]
         ranked = file["vocab"][: vocabulary_size - first_text]
         self.pieces = [b""] * first_text + [base64.b64decode(x["token_bytes"]) for x in ranked]

@@ -43,23 +43,22 @@ def _convert(graph: GraphSpec) -> Any:
     passes = ct.PassPipeline.DEFAULT
     passes.remove_passes(["common::add_int16_cast"])  # it narrows lengths that do not fit
     passes.append_pass("voxrt::IdleWrites")
-    exact = any(node.target is torch.ops.aten.log.default for node in program.graph.nodes)
+    precision = ct.precision.FLOAT16
+    if graph.spectral:
+        precision = ct.transform.FP16ComputePrecision(_past_the_logarithm)
     return ct.convert(
         # coremltools 9 does not know the alias that a whole slice leaves.
         program.run_decompositions({torch.ops.aten.alias.default: torch.clone}),
-        inputs=_inputs(graph, np.float32 if exact else np.float16),
+        inputs=_inputs(graph, np.float32 if graph.spectral else np.float16),
         outputs=[ct.TensorType(name) for name in (*graph.outputs, *(s.name for s in graph.fills))],
         minimum_deployment_target=ct.target.iOS18,
-        compute_precision=ct.transform.FP16ComputePrecision(_may_be_half)
-        if exact
-        else ct.precision.FLOAT16,
+        compute_precision=precision,
         pass_pipeline=passes,
         skip_model_load=True,
     )
 
 
-def _may_be_half(op: Any) -> bool:
-    """Not up to the first logarithm: a power spectrum has more range than fp16."""
+def _past_the_logarithm(op: Any) -> bool:
     later = itertools.dropwhile(lambda other: other.op_type != "log", op.enclosing_block.operations)
     return any(other is op for other in itertools.islice(later, 1, None))
 

@@ -88,12 +88,8 @@ def _share_tables(programs: Iterable[torch.export.ExportedProgram]) -> None:
             if node.name in names and (weight := program.state_dict[names[node.name]]).ndim == 2:
                 uses[weight.data_ptr()] += [node] * (weight.shape[1] > 1)
     for nodes in uses.values():
-        if (
-            len(
-                {user.target is torch.ops.aten.embedding.default for n in nodes for user in n.users}
-            )
-            > 1
-        ):
+        looked_up = {u.target is torch.ops.aten.embedding.default for n in nodes for u in n.users}
+        if looked_up == {True, False}:
             for node in nodes:
                 node.meta["custom"] = {_TAG: Path(FILE).stem}
 

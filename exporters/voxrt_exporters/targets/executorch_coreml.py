@@ -37,4 +37,4 @@ def _core_ml() -> Any:
     return CoreMLPartitioner(compile_specs=specs)
 
 
-TARGET = Target({"fp16": Scheme(floats=torch.float16)}, lower)
+TARGET = Target({"fp16": Scheme(floats=torch.float16)}, lower, only_half=True)

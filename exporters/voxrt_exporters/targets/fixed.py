@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from voxrt.backends.fixed import new_name
-from voxrt.errors import ExportError
 from voxrt_exporters import attention
 from voxrt_exporters.attention import hiding, split_heads
 from voxrt_exporters.layers import length_mask
@@ -81,13 +80,7 @@ class Form:
     examples: dict[str, Tensor]
 
 
-def fixed_forms(graphs: Graphs, engine: str) -> Iterator[Form]:
-    for name, graph in graphs.items():
-        if not graph.sizes:
-            raise ExportError(
-                f"{engine} needs fixed shapes, and padding would change the result of the {name} "
-                "graph; choose another target"
-            )
+def fixed_forms(graphs: Graphs) -> Iterator[Form]:
     for name, graph in graphs.items():
         for size, lengths in graph.sizes.items():
             yield Form(name, size, Sized(graph).eval(), _examples(graph, lengths))

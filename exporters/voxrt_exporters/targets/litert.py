@@ -95,7 +95,7 @@ class _Lending(nn.Module):
 
 
 def lower(graphs: Graphs, folder: Path, scheme: Scheme) -> dict[str, Lowered]:
-    forms = list(fixed.fixed_forms(graphs, "LiteRT"))
+    forms = list(fixed.fixed_forms(graphs))
     weights: dict[str, Weight] = {}
     names: dict[_Lent, list[str]] = {}
     for graph in graphs.values():
@@ -126,4 +126,5 @@ TARGET = Target(
         "fp32": Scheme(),
     },
     lower,
+    fixed_shapes=True,
 )

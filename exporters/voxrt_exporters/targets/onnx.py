@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import onnx
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
@@ -15,10 +16,9 @@ from torch import Tensor, nn
 from voxrt.backends.onnx import updated_name
 from voxrt_exporters.rounding import Scheme
 from voxrt_exporters.spec import Graphs, GraphSpec, Lowered, Target
-from voxrt_exporters.targets.onnx_layers import FORMS
+from voxrt_exporters.targets.onnx_layers import FORMS, INT16_ATTENTION, OPSET
 from voxrt_exporters.targets.tracing import Shapes, require_head_multiple, use_forms
 
-OPSET = 23  # the first with Attention
 WEIGHTS_FILE = "model.weights"
 LARGEST_WHOLE_BYTES = 2**27  # a lone graph up to this size is one self-contained file
 SMALLEST_MOVED_BYTES, ALIGNMENT = 2**14, 64
@@ -106,6 +106,9 @@ def to_onnx(
     for value in (value for node in model.graph for value in node.outputs):
         if value.name in outputs and not value.is_graph_output():  # named for its operator
             value.name = f"{value.name}.inner"
+    own = ir.serde.deserialize_function(onnx.parser.parse_function(INT16_ATTENTION))
+    if own.domain in model.opset_imports:
+        model.functions[own.identifier()] = own
     # The tracer's notes hold stack traces, with the paths of the machine that exported.
     for noted in (model.graph, *model.graph):
         noted.metadata_props.clear()

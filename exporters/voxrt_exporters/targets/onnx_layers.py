@@ -13,6 +13,19 @@ from voxrt_exporters.rounding import BLOCK, restore
 from voxrt_exporters.targets.tracing import Forms
 
 _SOFTMAX_OUTPUT = 2  # GroupQueryAttention's qk_output
+OPSET = 23  # the first with Attention
+INT16_ATTENTION = f"""
+<domain: "voxrt", opset_import: ["": {OPSET}]>
+Int16Attention <heads> (query, keys, values, bias) => (mixed) {{
+    tokens = Shape <start = 1, end = 2> (query)
+    slots = Shape <start = 1> (bias)
+    shape = Concat <axis = 0> (tokens, slots)
+    mask = Expand (bias, shape)
+    mixed = Attention <q_num_heads: int = @heads, kv_num_heads: int = @heads> (
+        query, keys, values, mask
+    )
+}}"""
+"""What the operator of csrc/onnx_operators.cpp means, for engines that do not have it."""
 
 
 def _fused(
@@ -76,6 +89,16 @@ class Attention(attention.Attention, _Rotating):
         self, qkv: Tensor, rotation: Tensor | None = None, bias: Tensor | None = None
     ) -> Tensor:
         inputs = [*self.split(qkv, rotation)]
+        if self.suits_int16(qkv, rotation, bias):
+            by_slot = qkv.new_zeros(1, inputs[1].shape[1]) if bias is None else bias[0, 0]
+            return ops.symbolic(
+                "voxrt::Int16Attention",
+                [*inputs, by_slot],
+                {"heads": self.heads},
+                dtype=qkv.dtype,
+                shape=inputs[0].shape,
+                version=1,
+            )
         if bias is not None:
             inputs.append(bias.expand(-1, -1, qkv.shape[1], -1))
         settings = {"q_num_heads": self.heads, "kv_num_heads": self.heads}

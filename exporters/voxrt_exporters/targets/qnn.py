@@ -74,7 +74,7 @@ def lower(
     provider = dict(settings)
     provider["backend_path"] = qnn.back_ends()[provider.pop("back_end")]
     lowered = {}
-    for form in fixed.fixed_forms(graphs, "QNN"):
+    for form in fixed.fixed_forms(graphs):
         use_forms(form.module, FORMS)
         path = folder / qnn.file_of(form.graph, form.size)
         model = to_onnx(
@@ -123,4 +123,6 @@ TARGET = Target(
     partial(lower, settings={}),
     options=("soc", "qnn_back_end"),
     configured=configured,
+    fixed_shapes=True,
+    only_half=True,
 )

@@ -53,6 +53,7 @@ class FrontEnd:
         with np.load(arrays_path) as arrays:
             self._window, self._filters = arrays["window"], arrays["filters"]
         self.n_mels = len(self._filters)
+        self.stream()  # refuses arrays and settings that do not fit each other
 
     def stream(self) -> MelStream:
         energies = MelEnergies(self._window, self._filters, self.info.hop_samples)

@@ -19,6 +19,8 @@ class EngineOptions:
     """The device or delegate, in the engine's own terms. None is the engine's default."""
     time_ops: bool = False
     """Collect the engine's per-operator times, which slows it down."""
+    callers: int = 1
+    """How many threads will run its graphs at once. They count among `threads`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
 
 import voxrt.cancelling as cancelling
+from voxrt import _native
 from voxrt.arrays import Tensors
 from voxrt.backends import EngineOptions, OpTime, choose_provider, reporting
 from voxrt.backends.host_state import HostState
@@ -38,7 +39,9 @@ class OnnxGraph:
     def __init__(self, path: Path, options: EngineOptions) -> None:
         self._name = path.name
         settings = ort.SessionOptions()
-        settings.intra_op_num_threads = options.threads
+        settings.intra_op_num_threads = options.threads - options.callers + 1
+        # Each graph's arena would keep the most that all its callers ever needed at once.
+        settings.enable_cpu_mem_arena = options.callers == 1
         settings.log_severity_level = FATAL_ONLY
         # The exporter has done the fusing. Higher levels add SkipLayerNormalization, which is
         # several times slower on the CPU than the two operators it replaces.
@@ -54,7 +57,9 @@ class OnnxGraph:
             settings.enable_profiling = True
             settings.profile_file_prefix = str(Path(self._profile_folder.name) / path.stem)
         self.provider = _find_provider(options.provider)
-        if self.provider == "CUDAExecutionProvider":
+        if self.provider == _CPU:
+            settings.register_custom_ops_library(_native.__file__)
+        elif self.provider == "CUDAExecutionProvider":
             # Finds NVIDIA's libraries where pip put them. It prints each one that it misses.
             with redirect_stdout(None):
                 ort.preload_dlls()

@@ -8,6 +8,7 @@ import numpy as np
 
 from voxrt.arrays import Floats, log_softmax
 from voxrt.decoding.cursor import Memory
+from voxrt.errors import BackendError
 
 Ending: TypeAlias = Literal["end", "cap", "guard"]
 """The model's end token, the limit on length, or the caller's guard."""
@@ -69,6 +70,8 @@ class Search:
         for parent, hypothesis in enumerate(self.open):
             self.rules(logits[parent], hypothesis.tokens)
             logprobs = log_softmax(logits[parent])
+            if np.isnan(logprobs[0]):
+                raise BackendError("the model's scores are not numbers; export it again, in fp32")
             so_far = sum(hypothesis.logprobs)
             for token in self._choose(logprobs):
                 logprob = float(logprobs[token])

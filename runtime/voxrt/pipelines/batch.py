@@ -53,10 +53,12 @@ class Job:
 class Batch:
     """One decode loop, for one thread. A job's result does not depend on the others."""
 
-    def __init__(self, recognizer: Recognizer, options: SpeechOptions) -> None:
+    def __init__(
+        self, recognizer: Recognizer, options: SpeechOptions, rows: int = BATCH_ROWS
+    ) -> None:
         self._recognizer, self._options = recognizer, options
         self._context = recognizer.context(options.prompt)
-        self._cursor = recognizer.new_cursor(max(BATCH_ROWS, options.beam_size))
+        self._cursor = recognizer.new_cursor(max(rows, options.beam_size))
         self._retries: deque[Job] = deque()
         self._running: dict[Search, Job] = {}
 
@@ -66,7 +68,7 @@ class Batch:
 
         def next_search(row: int) -> Search | None:
             job = self._retries.popleft() if self._retries else next_job()
-            return job and self._start(job, row)
+            return self._start(job, row) if job else None
 
         for finished in decode_steps(self._cursor, next_search, beam_size=self._options.beam_size):
             for search in finished:

@@ -11,14 +11,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from voxrt.pipelines.batch import BATCH_ROWS, Batch, Job
+from voxrt.pipelines.batch import Batch, Job
 
-LANES = 2
+LANES, LANE_ROWS = 2, 6
 FEWEST_JOBS = 8  # to pay for loading the graphs a second time
 LARGEST_BUNDLE_BYTES = 2**29  # a larger model has few gaps, and its second copy would be costly
 
 
-def run_in_lanes(new_batch: Callable[[], Batch], jobs: Iterator[Job]) -> Iterator[object]:
+def run_in_lanes(new_batch: Callable[[], Batch], jobs: Iterator[Job]) -> Iterator[None]:
     """Yields whenever a job may have been finished. `jobs` is read on the caller's thread."""
     waiting: deque[Job] = deque()
     news: queue.SimpleQueue[Future[None] | None] = queue.SimpleQueue()
@@ -44,7 +44,7 @@ def run_in_lanes(new_batch: Callable[[], Batch], jobs: Iterator[Job]) -> Iterato
     with ThreadPoolExecutor(LANES, "voxrt") as pool:
         try:
             while True:
-                if job := next(jobs, None) if len(waiting) < BATCH_ROWS else None:
+                if job := next(jobs, None) if len(waiting) < LANE_ROWS else None:
                     waiting.append(job)
                 elif not (lanes or waiting):
                     return

@@ -56,6 +56,10 @@ class Recognizer:
         if padding:
             with np.load(path_of(padding.file)) as summary:
                 self._padding_groups, self._padding = summary["groups"], summary["encoded"]
+            if len(self._padding_groups) != info.window.frames or (
+                self._padding_groups[padding.min_frames :].min(initial=0) < 0
+            ):
+                raise ValueError(f"{padding.file} does not fit the window")
         self._backend = backend
         hop_s = info.front_end.hop_samples / info.front_end.sample_rate
         self.frame_s = hop_s * info.window.mel_frames_per_frame

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from voxrt.audio.windows import Window
 from voxrt.errors import VoxrtError
 from voxrt.pipelines.batch import Batch, Job, Language
-from voxrt.pipelines.lanes import FEWEST_JOBS, run_in_lanes
+from voxrt.pipelines.lanes import FEWEST_JOBS, LANE_ROWS, run_in_lanes
 from voxrt.pipelines.language import LanguageEvidence
 from voxrt.pipelines.options import SpeechOptions
 from voxrt.pipelines.recognizer import Recognizer
@@ -70,9 +70,10 @@ def transcribers(
 
     def work(jobs: Iterator[Job]) -> Iterator[object]:
         first = list(itertools.islice(jobs, FEWEST_JOBS))
-        many, jobs = len(first) == FEWEST_JOBS, itertools.chain(first, jobs)
+        many, jobs = len(first) == FEWEST_JOBS, itertools.chain(iter(first), jobs)
+        del first  # so that they are freed once they are done
         if many and lane_recognizer:
-            yield from run_in_lanes(lambda: Batch(lane_recognizer(), options), jobs)
+            yield from run_in_lanes(lambda: Batch(lane_recognizer(), options, LANE_ROWS), jobs)
         else:
             yield from Batch(recognizer, options).run(lambda: next(jobs, None))
 

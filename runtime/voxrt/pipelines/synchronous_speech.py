@@ -13,12 +13,11 @@ from voxrt.pipelines.stream import FINAL_PAUSE_S, Stream
 from voxrt.pipelines.synchronous import FrameModel, Tokens
 from voxrt.pipelines.transcription import SpeechPipeline
 from voxrt.results import Segment, Update, Word
-from voxrt.text.words import ends_sentence, group_segments, is_punctuation, spaced, starts_word
+from voxrt.text.words import Sentences, is_punctuation, spaced, starts_word
 
 # The model marks only where each word ends. Its start is put this much earlier, or later if the
 # word before had not ended.
 WORD_S, LETTER_S = 0.1, 0.06
-MAX_OPEN_WORDS = 200  # a recording's text goes out at each sentence's end, or else this often
 
 
 class SynchronousSpeech(SpeechPipeline):
@@ -55,8 +54,7 @@ class SynchronousStream(Stream):
         self._tokens = Tokens(model, delay)
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="ignore")
         self._heard_s = 0.0
-        self.read_s = 0.0
-        """How far into the audio the tokens have come."""
+        self._read_s = 0.0  # how far into the audio the tokens have come
         self._marked_s: float | None = None  # where the model has said that a word ends
         self._word: Word | None = None  # still open to more letters and punctuation
         self._logprobs: list[float] = []
@@ -80,23 +78,23 @@ class SynchronousStream(Stream):
         return [*updates, Update("", "", self._close_word(), final=True)]
 
     def _read(self, token: int, logprob: float) -> Update:
-        self.read_s += self._model.step_s
+        self._read_s += self._model.step_s
         if token == self._model.info.word:
-            self._marked_s = self.read_s
+            self._marked_s = self._read_s
         piece = self._model.vocabulary.piece(token)
         text = self._characters.decode(piece)
         if not text:
-            paused = not piece and self.read_s - self._spoken_s >= FINAL_PAUSE_S
+            paused = not piece and self._read_s - self._spoken_s >= FINAL_PAUSE_S
             return Update("", "", self._close_word() if paused else (), final=paused)
         text, self._started = text if self._started else spaced(text), True
         closed = self._close_word() if starts_word(text) else ()
         if self._word is None:
-            end_s = min(self._marked_s or self.read_s, self._heard_s)
+            end_s = min(self._marked_s or self._read_s, self._heard_s)
             self._word, self._marked_s = Word("", end_s, end_s, 0), None
         self._word = replace(self._word, text=self._word.text + text)
         if not (self._logprobs and is_punctuation(piece)):
             self._logprobs.append(logprob)
-        self._spoken_s = self.read_s
+        self._spoken_s = self._read_s
         return Update(text, "", closed)
 
     def _close_word(self) -> tuple[Word, ...]:
@@ -116,14 +114,13 @@ class _Recording:
         self.language = stream.language
 
     def __iter__(self) -> Iterator[tuple[list[Segment], float]]:
-        words: list[Word] = []
+        sentences = Sentences(keep_words=self._timed)
+        for update in self._updates():
+            if segments := sentences.add(update):
+                yield segments, segments[-1].end
+
+    def _updates(self) -> Iterator[Update]:
         for block in self._samples:
-            for update in self._stream.feed(block):
-                words += update.words
-                if update.words and (
-                    update.final or ends_sentence(words[-1].text) or len(words) >= MAX_OPEN_WORDS
-                ):
-                    yield group_segments(words, keep_words=self._timed), words[-1].end
-                    words = []
-        words += [word for update in self._stream.finish() for word in update.words]
-        yield group_segments(words, keep_words=self._timed), self._stream.read_s
+            yield from self._stream.feed(block)
+        yield from self._stream.finish()
+        yield Update("", "", final=True)

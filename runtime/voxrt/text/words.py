@@ -4,12 +4,13 @@ import codecs
 import unicodedata
 from collections.abc import Sequence
 
-from voxrt.results import Segment, Word, join_text
+from voxrt.results import Segment, Update, Word, join_text
 
 SEGMENT_PAUSE_S = 1.0
 # What fits a subtitle: two lines of 42 characters, for up to seven seconds.
 SEGMENT_CHARACTERS, SEGMENT_S = 84, 7.0
 
+_MAX_OPEN_WORDS = 200  # for a model that gives no punctuation
 _SENTENCE_ENDS = tuple(".?!…。？！।؟")
 _CLAUSE_ENDS = tuple(",;:，、；،")
 _CLOSERS = "\"'”’»)]」』"
@@ -80,6 +81,23 @@ def group_segments(words: Sequence[Word], *, keep_words: bool) -> list[Segment]:
         Segment(join_text(group), group[0].start, group[-1].end, tuple(group) if keep_words else ())
         for group in groups
     ]
+
+
+class Sentences:
+    """Gathers a stream's timed words, and gives them as segments once a sentence has ended."""
+
+    def __init__(self, *, keep_words: bool) -> None:
+        self._keep_words = keep_words
+        self._words: list[Word] = []
+
+    def add(self, update: Update) -> list[Segment]:
+        words = self._words = [*self._words, *update.words]
+        if words and (
+            update.final or ends_sentence(words[-1].text) or len(words) >= _MAX_OPEN_WORDS
+        ):
+            self._words = []
+            return group_segments(words, keep_words=self._keep_words)
+        return []
 
 
 def _divide(words: Sequence[Word]) -> list[Sequence[Word]]:
