@@ -9,7 +9,8 @@ from setuptools import setup
 
 HEADERS = [path.as_posix() for path in sorted(Path("csrc").rglob("*.h"))]
 # No -march flag: one wheel must run on every CPU of its architecture.
-OPTIMIZE = ["/O2"] if sys.platform == "win32" else ["-O3", "-g0", "-fno-trapping-math"]
+GCC_OPTIONS = ["-O3", "-g0", "-ffp-contract=fast", "-fno-trapping-math"]
+OPTIMIZE = ["/O2"] if sys.platform == "win32" else GCC_OPTIONS
 
 
 def executorch_binding() -> list[Pybind11Extension]:
@@ -31,7 +32,6 @@ def executorch_binding() -> list[Pybind11Extension]:
         ],
         extra_compile_args=[
             *OPTIMIZE,
-            "-ffp-contract=fast",
             *(f"-isystem{path}" for path in headers),
         ],
         # No run path: backends/executorch.py loads the libraries from wherever they are installed.

@@ -113,15 +113,31 @@ inline void across_lanes(const Tile& tile, int slots, float* scratch) {
   }
 }
 
+// V's worth of floats, or of int8 levels as floats.
+template <class V>
+inline V load(const float* at) {
+  V floats;
+  std::memcpy(&floats, at, sizeof floats);
+  return floats;
+}
+
+template <class V>
+inline V load(const std::int8_t* at) {
+  decltype(V{} > 0) levels;
+#pragma GCC unroll 16
+  for (unsigned i = 0; i < sizeof(V) / 4; ++i) levels[i] = at[i];
+  return __builtin_convertvector(levels, V);
+}
+
 // scores[R] = query . keys[R], several at once so that their sums overlap in time.
-template <int R>
-inline void dot_products(const float* query, const float* keys, int size, float* scores) {
-  Narrow sums[R] = {};
-  for (int d = 0; d < size; d += NARROW)
-    for (int r = 0; r < R; ++r) sums[r] += narrow(query + d) * narrow(keys + r * size + d);
+template <class V, int R, class Element>
+inline void dot_products(const float* query, const Element* keys, int size, float* scores) {
+  V sums[R] = {};
+  for (int d = 0; d < size; d += sizeof(V) / 4)
+    for (int r = 0; r < R; ++r) sums[r] += load<V>(query + d) * load<V>(keys + r * size + d);
   for (int r = 0; r < R; ++r) {
     typedef float Four __attribute__((vector_size(16)));
-    Four parts[NARROW / 4], sum = {};
+    Four parts[sizeof(V) / 16], sum = {};
     std::memcpy(parts, &sums[r], sizeof parts);
     for (const Four& part : parts) sum += part;
     scores[r] = (sum[0] + sum[2]) + (sum[1] + sum[3]);
@@ -129,37 +145,50 @@ inline void dot_products(const float* query, const float* keys, int size, float*
 }
 
 // mixed[N vectors] += sum over t of weights[t] * values[t][N vectors]
-template <int N>
-inline void add_weighted(const float* weights, const float* values, int count, int size,
+template <class V, int N, class Element>
+inline void add_weighted(const float* weights, const Element* values, int count, int size,
                          float* mixed) {
-  Narrow sums[N] = {};
+  constexpr int width = sizeof(V) / 4;
+  V sums[N] = {};
   for (int t = 0; t < count; ++t)
-    for (int n = 0; n < N; ++n) sums[n] += weights[t] * narrow(values + t * size + n * NARROW);
-  for (int n = 0; n < N; ++n) *reinterpret_cast<Narrow*>(mixed + n * NARROW) += sums[n];
+    for (int n = 0; n < N; ++n) sums[n] += weights[t] * load<V>(values + t * size + n * width);
+  for (int n = 0; n < N; ++n) {
+    sums[n] += load<V>(mixed + n * width);
+    std::memcpy(mixed + n * width, &sums[n], sizeof(V));
+  }
 }
 
-// A few queries, as in a decoder step, which is bound by reading the slots: vectors run along
-// the channels.
+// A few queries, as in a decoder step, which is bound by reading the slots: vectors of type V run
+// along the channels.
+template <class V, class Element>
 inline void along_channels(const Tile& tile, int slots, float* scratch) {
+  constexpr int width = sizeof(V) / 4, most = width == 16 ? 4 : 8;
   const int size = tile.head_size, padded = (slots + W - 1) / W * W;
   float *queries = scratch, *mixed = queries + tile.count * size;
-  float *spare = mixed + tile.count * size, *scores = spare + BLOCK * size;  // [count][padded]
-  std::fill(mixed, spare, 0.f);
+  float* scores = mixed + tile.count * size;  // [count][padded]
+  std::fill(mixed, scores, 0.f);
   for (int l = 0; l < tile.count; ++l)
     for (int d = 0; d < size; ++d)
       queries[l * size + d] = tile.lanes[l].query[d] * tile.scale * step_of(tile.keys, d);
-
+  const auto* all_values = static_cast<const Element*>(tile.values.data);
   for (int first = 0; first < slots; first += BLOCK) {
     const int count = std::min(BLOCK, slots - first);
-    const float* keys = block_of(tile.keys, first, count, size, spare);
+    const Element* keys = static_cast<const Element*>(tile.keys.data) + std::size_t(first) * size;
     for (int l = 0; l < tile.count; ++l) {
+      const float* query = queries + l * size;
       float* row = scores + l * padded + first;
       int t = 0;
-      for (; t + 4 <= count; t += 4) dot_products<4>(queries + l * size, keys + t * size, size, row + t);
-      for (; t < count; ++t) dot_products<1>(queries + l * size, keys + t * size, size, row + t);
+      for (; t + 4 <= count; t += 4) {
+        // Meanwhile, the keys that come soon, and these keys' values.
+        for (int i = 0; l == 0 && i < 4 * size; i += 64 / sizeof(Element)) {
+          __builtin_prefetch(keys + (t + 32) * size + i);
+          __builtin_prefetch(all_values + (first + t) * size + i, 0, 2);
+        }
+        dot_products<V, 4>(query, keys + t * size, size, row + t);
+      }
+      for (; t < count; ++t) dot_products<V, 1>(query, keys + t * size, size, row + t);
     }
   }
-
   for (int l = 0; l < tile.count; ++l) {
     const Lane& lane = tile.lanes[l];
     float* row = scores + l * padded;
@@ -178,13 +207,13 @@ inline void along_channels(const Tile& tile, int slots, float* scratch) {
 
   for (int first = 0; first < slots; first += BLOCK) {
     const int count = std::min(BLOCK, slots - first);
-    const float* values = block_of(tile.values, first, count, size, spare);
+    const Element* values = all_values + std::size_t(first) * size;
     for (int l = 0; l < tile.count; ++l) {
       const float* row = scores + l * padded + first;
       int d = 0;
-      for (; d + 8 * NARROW <= size; d += 8 * NARROW)
-        add_weighted<8>(row, values + d, count, size, mixed + l * size + d);
-      for (; d < size; d += NARROW) add_weighted<1>(row, values + d, count, size, mixed + l * size + d);
+      for (; d + most * width <= size; d += most * width)
+        add_weighted<V, most>(row, values + d, count, size, mixed + l * size + d);
+      for (; d < size; d += width) add_weighted<V, 1>(row, values + d, count, size, mixed + l * size + d);
     }
   }
   for (int l = 0; l < tile.count; ++l)
@@ -199,7 +228,12 @@ inline void run(const Tile& tile, std::vector<float>& scratch) {
   const std::size_t needed = (2 * lanes + BLOCK) * tile.head_size + lanes * (slots + W) + line;
   if (scratch.size() < needed) scratch.resize(needed);
   float* aligned = scratch.data() + -reinterpret_cast<std::uintptr_t>(scratch.data()) / 4 % line;
-  if (tile.count <= 4) return along_channels(tile, slots, aligned);
+  if (tile.count <= 4) {
+    const bool wide = tile.head_size % W == 0;
+    if (tile.keys.steps)
+      return (wide ? along_channels<Vec, std::int8_t> : along_channels<Narrow, std::int8_t>)(tile, slots, aligned);
+    return (wide ? along_channels<Vec, float> : along_channels<Narrow, float>)(tile, slots, aligned);
+  }
   if (tile.count <= W) return across_lanes<1>(tile, slots, aligned);
   if (tile.count <= 2 * W) return across_lanes<2>(tile, slots, aligned);
   across_lanes<3>(tile, slots, aligned);

@@ -1,4 +1,4 @@
-// As much of ONNX Runtime's C interface as one operator needs, since its wheel has no headers.
+// As much of ONNX Runtime's C interface as voxrt's operators need, since its wheel has no headers.
 // Its tables of functions only ever grow, so each function keeps the place that it has here.
 #pragma once
 
@@ -8,7 +8,8 @@
 namespace voxrt::ort {
 
 constexpr std::uint32_t VERSION = 17;  // the first with KernelContext_ParallelFor
-constexpr int FAIL = 1, FLOAT = 1;
+constexpr int FAIL = 1;
+constexpr int FLOAT = 1, INT8 = 3, INT64 = 7;
 struct Status;  // null for success
 
 template <int Place, class Signature>
@@ -48,22 +49,21 @@ struct ApiBase {
   const Api* (*get)(std::uint32_t version);
 };
 
-// OrtCustomOp, for the CPU, with required float inputs and one float output.
+// OrtCustomOp, for the CPU, with no optional inputs or outputs.
 struct Operator {
-  using ByIndex = int (*)(const void*, size_t);
-  using Property = int (*)(const void*);
+  using ByIndex = int (*)(const void* op, size_t);
+  using Property = int (*)(const void* op);
   static int zero(const void*, size_t) { return 0; }
-  static int floats(const void*, size_t) { return FLOAT; }
   static int one(const void*) { return 1; }
 
   std::uint32_t version = VERSION;
   void* create_without_status = nullptr;
-  const char* (*name)(const void*);
-  const char* (*provider)(const void*) = [](const void*) -> const char* { return nullptr; };
-  ByIndex input_type = floats;
-  size_t (*input_count)(const void*);
-  ByIndex output_type = floats;
-  size_t (*output_count)(const void*) = [](const void*) -> size_t { return 1; };
+  const char* (*name)(const void* op);
+  const char* (*provider)(const void* op) = [](const void*) -> const char* { return nullptr; };
+  ByIndex input_type;
+  size_t (*input_count)(const void* op);
+  ByIndex output_type;
+  size_t (*output_count)(const void* op);
   void* compute_without_status = nullptr;
   void (*destroy)(void* kernel);
   ByIndex input_optional = zero, output_optional = zero, input_memory = zero;

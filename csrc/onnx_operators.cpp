@@ -1,20 +1,26 @@
-// voxrt's attention kernel as an operator of ONNX Runtime, which finds RegisterCustomOps here.
-// A bundle also defines the operator in standard ones, which run wherever this is not registered.
-#include <cstdint>
-#include <exception>
-#include <memory>
-#include <stdexcept>
+// voxrt's attention kernels as operators of ONNX Runtime, which finds RegisterCustomOps here.
+// A bundle also defines them in the engine's own operators, which run where these are not.
+#include "onnx_abi.h"
+
+#ifdef _MSC_VER  // which lacks the kernels' vector types
+
+extern "C" __declspec(dllexport) void* RegisterCustomOps(void*, const void*) { return nullptr; }
+
+#else
+
+#include <iterator>
 #include <vector>
 
+#include "attend.h"
 #include "int16_attention.h"
-#include "onnx_abi.h"
 
 namespace {
 
 using namespace voxrt;
+using Shape = std::vector<std::int64_t>;
 
 const ort::Api* api;
-const HeadKernel KERNEL = int16_kernel();
+const HeadKernel INT16_KERNEL = int16_kernel();
 
 void check(ort::Status* status) {
   if (!status) return;
@@ -32,91 +38,150 @@ ort::Status* reporting(Body body) {
   }
 }
 
-float* data_of(void* value) {
-  void* data;
-  check(api->call<ort::GetTensorMutableData>(value, &data));
-  return static_cast<float*>(data);
-}
+template <class Element>
+struct Tensor {
+  Element* data;
+  Shape shape;
+};
 
-struct Input {
-  Input(void* context, std::size_t index) {
+// One run of an operator.
+struct Call {
+  void* context;
+  int heads;
+
+  template <class Element>
+  Tensor<Element> input(std::size_t index, std::size_t rank) const {
     void *value, *info;
-    std::size_t rank;
+    std::size_t found;
     check(api->call<ort::KernelContext_GetInput>(context, index, &value));
     check(api->call<ort::GetTensorTypeAndShape>(value, &info));
-    check(api->call<ort::GetDimensionsCount>(info, &rank));
-    shape.resize(rank);
-    check(api->call<ort::GetDimensions>(info, shape.data(), rank));
+    check(api->call<ort::GetDimensionsCount>(info, &found));
+    Shape shape(found);
+    check(api->call<ort::GetDimensions>(info, shape.data(), found));
     api->call<ort::ReleaseTensorTypeAndShapeInfo>(info);
-    data = data_of(value);
+    const auto usable = [](std::int64_t size) { return 0 < size && size < 1 << 30; };
+    require(found == rank && std::all_of(shape.begin(), shape.end(), usable), "wrong shapes");
+    return {data_of<Element>(value), shape};
   }
-  std::vector<std::int64_t> shape;
-  const float* data;
+
+  template <class Element>
+  Element* output(std::size_t index, const Shape& shape) const {
+    void* value;
+    check(api->call<ort::KernelContext_GetOutput>(context, index, shape.data(), shape.size(), &value));
+    return data_of<Element>(value);
+  }
+
+  template <class Element>
+  static Element* data_of(void* value) {
+    void* data;
+    check(api->call<ort::GetTensorMutableData>(value, &data));
+    return static_cast<Element*>(data);
+  }
+
+  // Calls task(index) for each index below count, on the engine's threads.
+  template <class Task>
+  void operator()(std::size_t count, Task task) const {
+    const auto one = [](void* of, std::size_t index) { (*static_cast<Task*>(of))(int(index)); };
+    check(api->call<ort::KernelContext_ParallelFor>(context, one, count, 0, &task));
+  }
 };
 
 // query [B, Q, W], keys and values [B, T, W], bias [1, T] -> [B, Q, W]
-void attend(std::int64_t heads, void* context) {
-  const Input query(context, 0), keys(context, 1), values(context, 2), bias(context, 3);
-  if (query.shape.size() != 3 || keys.shape.size() != 3) throw std::runtime_error("wrong ranks");
-  const std::int64_t rows = query.shape[0], tokens = query.shape[1], width = query.shape[2];
-  const std::int64_t slots = keys.shape[1];
-  if (keys.shape != std::vector{rows, slots, width} || values.shape != keys.shape ||
-      bias.shape != std::vector<std::int64_t>{1, slots} || slots < 1 || heads < 1 ||
-      heads > width || width % (heads * 8))
-    throw std::runtime_error("wrong shapes");
-  void* result;
-  check(api->call<ort::KernelContext_GetOutput>(context, 0, query.shape.data(), 3, &result));
-  float* out = data_of(result);
-  auto task = [&](std::size_t index) {
-    const std::size_t row = index / heads, size = width / heads, stride = width;
-    const std::size_t own = row * tokens * width + index % heads * size;
-    const std::size_t held = row * slots * width + index % heads * size;
-    KERNEL({{query.data + own, stride}, {keys.data + held, stride}, {values.data + held, stride},
-            bias.data, int(tokens), int(slots), int(size), out + own, stride});
-  };
-  const auto one = [](void* of, std::size_t index) { (*static_cast<decltype(task)*>(of))(index); };
-  check(api->call<ort::KernelContext_ParallelFor>(context, one, rows * heads, 0, &task));
-}
+struct Int16Attention {
+  static constexpr const char* NAME = "Int16Attention";
+  static constexpr int INPUTS[] = {ort::FLOAT, ort::FLOAT, ort::FLOAT, ort::FLOAT};
+  static constexpr int OUTPUTS[] = {ort::FLOAT};
 
-ort::Operator attention() {
+  static void run(const Call& call) {
+    const auto query = call.input<float>(0, 3), keys = call.input<float>(1, 3);
+    const auto values = call.input<float>(2, 3), bias = call.input<float>(3, 2);
+    const std::int64_t rows = query.shape[0], tokens = query.shape[1], width = query.shape[2];
+    const std::int64_t slots = keys.shape[1], size = width / call.heads;
+    require(keys.shape == Shape{rows, slots, size * call.heads} && values.shape == keys.shape &&
+                keys.shape[2] == width && bias.shape == Shape{1, slots} && size % HEAD_MULTIPLE == 0,
+            "wrong shapes");
+    float* out = call.output<float>(0, query.shape);
+    call(rows * call.heads, [&](int index) {
+      const std::size_t row = index / call.heads, first = index % call.heads * size, stride = width;
+      const std::size_t own = row * tokens * width + first, held = row * slots * width + first;
+      INT16_KERNEL({{query.data + own, stride}, {keys.data + held, stride},
+                    {values.data + held, stride}, bias.data, int(tokens), int(slots), int(size),
+                    out + own, stride});
+    });
+  }
+};
+
+// query [B, Q, W], keys and values [B, H, C, D], their steps [2 * W], bias [B, 1, 1, T], lengths [B]
+// -> [B, Q, W], the same keys and values, weights [B, H, Q, T]
+struct Int8MemoryAttention {
+  static constexpr const char* NAME = "Int8MemoryAttention";
+  static constexpr int INPUTS[] = {ort::FLOAT, ort::INT8,  ort::INT8,
+                                   ort::FLOAT, ort::FLOAT, ort::INT64};
+  static constexpr int OUTPUTS[] = {ort::FLOAT, ort::INT8, ort::INT8, ort::FLOAT};
+
+  static void run(const Call& call) {
+    const auto query = call.input<float>(0, 3), steps = call.input<float>(3, 1);
+    const auto keys = call.input<char>(1, 4), values = call.input<char>(2, 4);
+    const auto biases = call.input<float>(4, 4);
+    const auto lengths = call.input<std::int64_t>(5, 1);
+    const int rows = query.shape[0], tokens = query.shape[1], width = query.shape[2];
+    const int capacity = keys.shape[2], size = width / call.heads;
+    require(keys.shape == Shape{rows, call.heads, capacity, size} && values.shape == keys.shape &&
+                steps.shape[0] == 2 * width && lengths.shape[0] == rows,
+            "wrong shapes");
+    const Queries queries{query.data, rows, tokens, width, call.heads};
+    const Cache cache{{keys.data, values.data}, call.heads, capacity, size, steps.data};
+    const Bias bias(biases.data, biases.shape, queries, 1);
+    attend_to_memory(call, queries, cache, bias, lengths.data, call.output<float>(0, query.shape),
+                     call.output<float>(3, {rows, call.heads, tokens, bias.slots}));
+    for (int part = 0; part < 2; ++part)  // voxrt binds each to its own input
+      if (char* kept = call.output<char>(1 + part, keys.shape); kept != cache.data[part])
+        std::copy_n(cache.data[part], std::size_t(rows) * capacity * width, kept);
+  }
+};
+
+template <class Own>
+ort::Operator describe() {
   ort::Operator op;
-  op.name = [](const void*) { return "Int16Attention"; };
-  op.input_count = [](const void*) -> std::size_t { return 4; };
+  op.name = [](const void*) { return Own::NAME; };
+  op.input_type = [](const void*, std::size_t index) { return Own::INPUTS[index]; };
+  op.input_count = [](const void*) { return std::size(Own::INPUTS); };
+  op.output_type = [](const void*, std::size_t index) { return Own::OUTPUTS[index]; };
+  op.output_count = [](const void*) { return std::size(Own::OUTPUTS); };
   op.create = [](const void*, const void*, const void* info, void** kernel) {
     return reporting([&] {
-      auto heads = std::make_unique<std::int64_t>();
-      check(api->call<ort::KernelInfoGetAttribute_int64>(info, "heads", heads.get()));
-      *kernel = heads.release();
+      std::int64_t heads;
+      check(api->call<ort::KernelInfoGetAttribute_int64>(info, "heads", &heads));
+      require(0 < heads && heads < 1 << 16, "a wrong number of heads");
+      *kernel = new int(heads);
     });
   };
-  op.destroy = [](void* kernel) { delete static_cast<std::int64_t*>(kernel); };
+  op.destroy = [](void* kernel) { delete static_cast<int*>(kernel); };
   op.compute = [](void* kernel, void* context) {
-    return reporting([&] { attend(*static_cast<std::int64_t*>(kernel), context); });
+    return reporting([&] { Own::run({context, *static_cast<int*>(kernel)}); });
   };
   return op;
 }
 
 void* new_domain(const ort::ApiBase* base) {
-  static const ort::Operator op = attention();
+  static const ort::Operator memory = describe<Int8MemoryAttention>();
+  static const ort::Operator int16 = describe<Int16Attention>();
   void* domain;
   api = base->get(ort::VERSION);
   check(api->call<ort::CreateCustomOpDomain>("voxrt", &domain));
-  check(api->call<ort::CustomOpDomain_Add>(domain, &op));
+  check(api->call<ort::CustomOpDomain_Add>(domain, &memory));
+  if (INT16_KERNEL) check(api->call<ort::CustomOpDomain_Add>(domain, &int16));
   return domain;
 }
 
 }  // namespace
 
-#ifdef _WIN32
-#define VOXRT_EXPORT __declspec(dllexport)
-#else
-#define VOXRT_EXPORT __attribute__((visibility("default")))
-#endif
-
-extern "C" VOXRT_EXPORT ort::Status* RegisterCustomOps(void* options, const ort::ApiBase* base) {
-  if (!KERNEL) return nullptr;
+extern "C" __attribute__((visibility("default"))) ort::Status* RegisterCustomOps(
+    void* options, const ort::ApiBase* base) {
   return reporting([&] {
     static void* const domain = new_domain(base);  // it must outlive every session
     check(api->call<ort::AddCustomOpDomain>(options, domain));
   });
 }
+
+#endif

@@ -12,7 +12,7 @@ from voxrt import timing
 from voxrt.pipelines.batch import Batch
 
 LONG = join(*[RIVER, silence(3), LIGHTS, silence(3)] * 6)
-MIXED = [LIGHTS, clip("05-es.opus")[0], silence(2), LONG, clip("06-ru.opus")[0], LIBRARY]
+MIXED = [LIGHTS, clip("05-es.opus")[0], silence(2), LONG, clip("05-es.opus")[0][RATE:], LIBRARY]
 
 
 def lanes():
@@ -25,7 +25,7 @@ def test_each_gives_what_it_would_alone_on_one_thread(model, options):
     with timing.record() as spans:
         found = [job.result() for job in model.transcribe_each(iter(MIXED), **options)]
     assert found == [alone.transcribe(audio, **options) for audio in MIXED]
-    assert [result.language for result in found] == ["en", "es", None, "en", "ru", "en"]
+    assert [result.language for result in found] == ["en", "es", None, "en", "es", "en"]
     assert len({span.thread for span in spans if span.stage == "step"}) == 2
     assert not lanes()
 

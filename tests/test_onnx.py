@@ -1,4 +1,4 @@
-"""voxrt's own operator for ONNX Runtime. test_backends.py has the rest."""
+"""voxrt's own operators for ONNX Runtime. test_backends.py has the rest."""
 
 import platform
 
@@ -6,6 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
+import voxrt
+from material import SAMPLE
 from voxrt import BackendError
 from voxrt.backends import EngineOptions
 from voxrt.backends.onnx import OnnxGraph, ort
@@ -13,15 +15,24 @@ from voxrt.backends.onnx import OnnxGraph, ort
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernel is for x86")
 
 
-def test_a_bundle_gives_the_same_without_the_operator(seeded_bundle):
-    features = np.random.default_rng(0).standard_normal((1, 700, 80), np.float32)
-    inputs = {"features": features, "lengths": np.array([651]), "padding_bias": np.zeros(64, "f")}
-    own = OnnxGraph(seeded_bundle / "encoder.onnx", EngineOptions(threads=2, time_ops=True))
-    found = own.run(inputs)["encoded"]
-    assert "Int16Attention" in {time.op for time in own.op_times("encoder")}
-    (standard,) = ort.InferenceSession(seeded_bundle / "encoder.onnx").run(None, inputs)
+def test_a_bundle_gives_the_same_without_the_operators(seeded_bundle, monkeypatch):
+    def results():
+        model = voxrt.load(seeded_bundle, threads=2, time_ops=True)
+        recognizer = model._speech().recognizer
+        cursor = recognizer.new_cursor(2)
+        for row, samples in enumerate([SAMPLE, SAMPLE[:30000]]):
+            cursor.start(row, recognizer.encode(recognizer.front_end.log_mel(samples)))
+            cursor.step(row, [[5, 6, 7]])
+        step = cursor.step(0, [[8], [9]])
+        return {time.op for time in model.backend.op_times()}, step.logits, step.attention
+
+    operators, *own = results()
+    monkeypatch.setattr(ort.SessionOptions, "register_custom_ops_library", lambda *_: None)
+    others, *standard = results()
+    assert operators - others >= {"Int16Attention", "Int8MemoryAttention"}
     # Any difference at all can round a later activation the other way.
-    assert np.abs(found - standard).mean() < 0.01 * np.abs(standard).mean()
+    for found, expected in zip(own, standard, strict=True):
+        assert np.abs(found - expected).mean() < 0.03 * np.abs(expected).mean()
 
 
 def test_the_operator_takes_batches_and_refuses_bad_shapes(tmp_path):

@@ -8,7 +8,7 @@
 #include <memory>
 #include <stdexcept>
 
-#include "../attention.h"
+#include "../attend.h"
 #include "../int16_attention.h"
 
 // The wheel exports its thread pool, but ships no header for it.
@@ -39,20 +39,14 @@ using executorch::aten::Tensor;
 using Arguments = et::Span<et::EValue*>;
 using Shape = std::initializer_list<executorch::aten::SizesType>;
 
-const Kernels KERNELS = best_kernels();
 const HeadKernel INT16_KERNEL = int16_kernel();
 
-void require(bool holds, const char* what) {
-  if (!holds) throw std::invalid_argument(what);
-}
-
-template <class Task>
-void in_parallel(std::size_t count, Task task) {
+constexpr auto in_parallel = [](std::size_t count, auto task) {
   pthreadpool_parallelize_1d(
       executorch::extension::threadpool::get_pthreadpool(),
-      [](void* context, std::size_t index) { (*static_cast<Task*>(context))(int(index)); }, &task,
-      count, 0);
-}
+      [](void* context, std::size_t index) { (*static_cast<decltype(task)*>(context))(int(index)); },
+      &task, count, 0);
+};
 
 // An optional float argument, which must hold `count` values.
 const float* floats(const et::EValue* value, ssize_t count) {
@@ -68,88 +62,20 @@ float* output(et::EValue* value, Shape shape) {
   return tensor.mutable_data_ptr<float>();
 }
 
-// Keys and values, each [rows, heads, capacity, size].
-struct Cache {
-  char* data[2];
-  int heads, capacity, size;
-  const float* steps = nullptr;  // [2, heads, size] if they are int8
+Cache bound_cache(et::EValue* keys, et::EValue* values, int rows, const et::EValue* steps) {
+  const Tensor &k = keys->toTensor(), &v = values->toTensor();
+  require(std::size_t(rows) <= bound_rows && k.const_data_ptr() && v.const_data_ptr(),
+          "state is not bound for every row");
+  require(k.scalar_type() == (steps->isNone() ? ScalarType::Float : ScalarType::Char),
+          "state of the wrong type");
+  return {{static_cast<char*>(k.mutable_data_ptr()), static_cast<char*>(v.mutable_data_ptr())},
+          int(k.size(1)), int(k.size(2)), int(k.size(3)), floats(steps, 2 * k.size(1) * k.size(3))};
+}
 
-  static Cache bound(et::EValue* keys, et::EValue* values, int rows, const et::EValue* steps) {
-    const Tensor &k = keys->toTensor(), &v = values->toTensor();
-    require(std::size_t(rows) <= bound_rows && k.const_data_ptr() && v.const_data_ptr(),
-            "state is not bound for every row");
-    require(k.scalar_type() == (steps->isNone() ? ScalarType::Float : ScalarType::Char),
-            "state of the wrong type");
-    return {{static_cast<char*>(k.mutable_data_ptr()), static_cast<char*>(v.mutable_data_ptr())},
-            int(k.size(1)), int(k.size(2)), int(k.size(3)), floats(steps, 2 * k.size(1) * k.size(3))};
-  }
-
-  Slots slots(int part, int row, int head, int slot = 0) const {
-    const std::size_t index = ((std::size_t(row) * heads + head) * capacity + slot) * size;
-    return {data[part] + index * (steps ? 1 : sizeof(float)),
-            steps ? steps + (part * heads + head) * size : nullptr};
-  }
-
-  float* slot(int part, int row, int head, int slot) const {
-    return static_cast<float*>(const_cast<void*>(slots(part, row, head, slot).data));
-  }
-};
-
-// Queries [rows, tokens, stride], whose first heads * size channels attend to a cache.
-struct Queries {
-  const float* data;
-  int rows, tokens, stride, heads;
-
-  const float* at(int row, int token) const {
-    return data + (std::size_t(row) * tokens + token) * stride;
-  }
-};
-
-// Added to the scores: [rows or 1, heads or 1, tokens or 1, slots].
-struct Bias {
-  const float* data = nullptr;
-  std::size_t strides[3] = {};
-
-  Bias(const et::EValue* value, const Queries& queries, int slots) {
-    if (value->isNone()) return;
-    const Tensor& tensor = value->toTensor();
-    require(tensor.dim() == 4 && tensor.size(3) >= slots, "the bias is too short");
-    const int sizes[] = {queries.rows, queries.heads, queries.tokens};
-    for (int axis = 0; axis < 3; ++axis) {
-      require(tensor.size(axis) == 1 || tensor.size(axis) == sizes[axis], "wrong bias shape");
-      strides[axis] = tensor.size(axis) == 1 ? 0 : tensor.strides()[axis];
-    }
-    data = floats(value, tensor.numel());
-  }
-
-  const float* at(int row, int head, int token) const {
-    return data ? data + row * strides[0] + head * strides[1] + token * strides[2] : nullptr;
-  }
-};
-
-// out: [rows, tokens, heads * size]; weights: [rows, heads, tokens, weights_slots], or null.
-template <class Visible>
-void attend(const Queries& queries, const Cache& cache, const Bias& bias, Visible visible,
-            float* out, float* weights = nullptr, int weights_slots = 0) {
-  require(cache.size % HEAD_MULTIPLE == 0 && queries.heads % cache.heads == 0, "wrong head size");
-  const int group = queries.heads / cache.heads, lanes = queries.tokens * group;
-  const int tiles = (lanes + KERNELS.lanes - 1) / KERNELS.lanes;
-  in_parallel(std::size_t(queries.rows) * cache.heads * tiles, [&](int index) {
-    const int row = index / tiles / cache.heads, shared = index / tiles % cache.heads;
-    Tile tile{cache.slots(0, row, shared), cache.slots(1, row, shared), cache.size,
-              1 / std::sqrt(float(cache.size))};
-    for (int l = index % tiles * KERNELS.lanes; l < lanes && tile.count < KERNELS.lanes; ++l) {
-      const int token = l / group, head = shared * group + l % group;
-      const std::size_t place = (std::size_t(row) * queries.tokens + token) * queries.heads + head;
-      const std::size_t line = (std::size_t(row) * queries.heads + head) * queries.tokens + token;
-      tile.lanes[tile.count++] = {queries.at(row, token) + head * cache.size,
-                                  out + place * cache.size, visible(row, token),
-                                  bias.at(row, head, token),
-                                  weights ? weights + line * weights_slots : nullptr};
-    }
-    thread_local std::vector<float> scratch;
-    KERNELS.attend(tile, scratch);
-  });
+Bias bias_of(const et::EValue* value, const Queries& queries, int slots) {
+  if (value->isNone()) return {};
+  const Tensor& tensor = value->toTensor();
+  return {floats(value, tensor.numel()), tensor.sizes(), queries, slots};
 }
 
 // Rotary positions: turn each pair of channels (d, d + size / 2). turn: the cosines, then the sines.
@@ -218,9 +144,9 @@ void attention(Arguments a) {
   float* out = output(a[8], {qkv.rows, qkv.tokens, width});
   const float* rotation = floats(a[5], ssize_t(qkv.rows) * qkv.tokens * size);
   const Queries queries = append(qkv, rotation, cache, [&](int) { return fixed; }, out);
-  const Bias bias(a[6], qkv, slots);
+  const Bias bias = bias_of(a[6], qkv, slots);
   if (!(a[7]->toBool() && INT16_KERNEL && size % HEAD_MULTIPLE == 0))
-    return attend(queries, cache, bias,
+    return attend(in_parallel, queries, cache, bias,
                   [&](int, int token) { return causal ? fixed + token + 1 : slots; }, out);
   in_parallel(qkv.rows * qkv.heads, [&](int index) {
     const int row = index / qkv.heads, head = index % qkv.heads;
@@ -241,7 +167,7 @@ const std::int64_t* integers(const et::EValue* value, ssize_t count) {
 void cached_attention(Arguments a) {
   const Queries qkv = queries_of(a[0], int(a[1]->toInt()));
   const et::EValue none;
-  const Cache cache = Cache::bound(a[2], a[3], qkv.rows, &none);
+  const Cache cache = bound_cache(a[2], a[3], qkv.rows, &none);
   require(qkv.stride == (qkv.heads + 2 * cache.heads) * cache.size, "wrong shape");
   const std::int64_t* slots = integers(a[4], qkv.rows * qkv.tokens);
   const auto first = [&](int row) { return int(slots[row * qkv.tokens]); };
@@ -251,17 +177,17 @@ void cached_attention(Arguments a) {
     require(slot >= 0 && slot <= cache.capacity - qkv.tokens, "the tokens do not fit the cache");
     used = std::max(used, first(row) + qkv.tokens);
   }
-  const Bias bias(a[6], qkv, used);
+  const Bias bias = bias_of(a[6], qkv, used);
   float* out = output(a[7], {qkv.rows, qkv.tokens, qkv.heads * cache.size});
   const float* rotation = floats(a[5], ssize_t(qkv.rows) * qkv.tokens * cache.size);
-  attend(append(qkv, rotation, cache, first, out), cache, bias,
+  attend(in_parallel, append(qkv, rotation, cache, first, out), cache, bias,
          [&](int row, int token) { return first(row) + token + 1; }, out);
 }
 
 // projected, keys, values, steps? -> nothing
 void store(Arguments a) {
   const Queries source = queries_of(a[0], 1);
-  const Cache cache = Cache::bound(a[1], a[2], source.rows, a[3]);
+  const Cache cache = bound_cache(a[1], a[2], source.rows, a[3]);
   const int size = cache.size;
   require(source.tokens <= cache.capacity && source.stride == 2 * cache.heads * size, "wrong shape");
   in_parallel(source.rows * 2 * cache.heads, [&](int index) {
@@ -287,19 +213,11 @@ void store(Arguments a) {
 // query, keys, values, steps?, bias, lengths -> out, weights
 void memory_attention(Arguments a) {
   const Queries query = queries_of(a[0], int(a[1]->toTensor().size(1)));
-  const Cache cache = Cache::bound(a[1], a[2], query.rows, a[3]);
-  const Bias bias(a[4], query, 1);
-  const int slots = int(a[4]->toTensor().size(3));
-  const std::int64_t* lengths = integers(a[5], query.rows);
-  require(slots <= cache.capacity && query.stride == cache.heads * cache.size, "wrong shape");
-  for (int row = 0; row < query.rows; ++row)
-    require(lengths[row] > 0 && lengths[row] <= slots, "a memory length is out of range");
-  float* out = output(a[6], {query.rows, query.tokens, query.stride});
-  float* weights = output(a[7], {query.rows, query.heads, query.tokens, slots});
-  const std::size_t lines = std::size_t(query.heads) * query.tokens;
-  for (std::size_t line = 0; line < query.rows * lines; ++line)
-    std::fill(weights + line * slots + lengths[line / lines], weights + (line + 1) * slots, 0.f);
-  attend(query, cache, bias, [&](int row, int) { return int(lengths[row]); }, out, weights, slots);
+  const Cache cache = bound_cache(a[1], a[2], query.rows, a[3]);
+  const Bias bias = bias_of(a[4], query, 1);
+  attend_to_memory(in_parallel, query, cache, bias, integers(a[5], query.rows),
+                   output(a[6], {query.rows, query.tokens, query.stride}),
+                   output(a[7], {query.rows, query.heads, query.tokens, bias.slots}));
 }
 
 // Calls task(from, to) for each row of x and of `out`, whose rows have `width` values.

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import onnx
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
@@ -16,7 +15,8 @@ from torch import Tensor, nn
 from voxrt.backends.onnx import updated_name
 from voxrt_exporters.rounding import Scheme
 from voxrt_exporters.spec import Graphs, GraphSpec, Lowered, Target
-from voxrt_exporters.targets.onnx_layers import FORMS, INT16_ATTENTION, OPSET
+from voxrt_exporters.targets.onnx_functions import OPSET, define_own_operators
+from voxrt_exporters.targets.onnx_layers import FORMS
 from voxrt_exporters.targets.tracing import Shapes, require_head_multiple, use_forms
 
 WEIGHTS_FILE = "model.weights"
@@ -106,9 +106,7 @@ def to_onnx(
     for value in (value for node in model.graph for value in node.outputs):
         if value.name in outputs and not value.is_graph_output():  # named for its operator
             value.name = f"{value.name}.inner"
-    own = ir.serde.deserialize_function(onnx.parser.parse_function(INT16_ATTENTION))
-    if own.domain in model.opset_imports:
-        model.functions[own.identifier()] = own
+    define_own_operators(model)
     # The tracer's notes hold stack traces, with the paths of the machine that exported.
     for noted in (model.graph, *model.graph):
         noted.metadata_props.clear()

@@ -10,22 +10,8 @@ from torch.onnx import ops
 from voxrt_exporters import attention, layers, quantized
 from voxrt_exporters.layers import frozen
 from voxrt_exporters.rounding import BLOCK, restore
+from voxrt_exporters.targets.onnx_functions import SOFTMAX_OUTPUT
 from voxrt_exporters.targets.tracing import Forms
-
-_SOFTMAX_OUTPUT = 2  # GroupQueryAttention's qk_output
-OPSET = 23  # the first with Attention
-INT16_ATTENTION = f"""
-<domain: "voxrt", opset_import: ["": {OPSET}]>
-Int16Attention <heads> (query, keys, values, bias) => (mixed) {{
-    tokens = Shape <start = 1, end = 2> (query)
-    slots = Shape <start = 1> (bias)
-    shape = Concat <axis = 0> (tokens, slots)
-    mask = Expand (bias, shape)
-    mixed = Attention <q_num_heads: int = @heads, kv_num_heads: int = @heads> (
-        query, keys, values, mask
-    )
-}}"""
-"""What the operator of csrc/onnx_operators.cpp means, for engines that do not have it."""
 
 
 def _fused(
@@ -49,19 +35,14 @@ def _attention(
     *,
     new: Sequence[Tensor | None],
     bias: Tensor | None = None,
-    steps: Sequence[Tensor] = (),
     **attributes: int | str,
 ) -> Sequence[Tensor]:
-    """GroupQueryAttention: the one operator that works on caches in place, reads only the slots
-    in use, and takes int8 keys and values. lengths: [B] slots in use after this step."""
+    """GroupQueryAttention: the one operator that works on caches in place, and reads only the
+    slots in use. lengths: [B] slots in use after this step."""
     lengths = lengths.to(torch.int32)
     inputs = [query, *new, layer.keys.value, layer.values.value, lengths - 1, lengths.amax(0)]
     if bias is not None:
         inputs += [None, None, None, bias]
-    if steps:
-        inputs += [None, *steps]
-        attributes |= {"k_quant_type": "PER_CHANNEL", "v_quant_type": "PER_CHANNEL"}
-        attributes |= {"kv_cache_bit_width": 8}
     return ops.symbolic_multi_out(
         "com.microsoft::GroupQueryAttention",
         inputs,
@@ -122,9 +103,6 @@ class CachedAttention(attention.CachedAttention, _Rotating):
 
 
 class MemoryAttention(attention.MemoryAttention):
-    def steps(self) -> Sequence[Tensor]:
-        return ()
-
     def forward(self, query: Tensor, bias: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         rows, tokens, width = query.shape
         state = self.keys.value, self.values.value
@@ -136,16 +114,25 @@ class MemoryAttention(attention.MemoryAttention):
             [*_like(query, *state), (query.dtype, weights_shape)],
             new=[query.new_zeros(rows, 0, width)] * 2,
             bias=bias.expand(rows, 1, tokens, -1),
-            steps=self.steps(),
             causal=0,
-            qk_output=_SOFTMAX_OUTPUT,
+            qk_output=SOFTMAX_OUTPUT,
         )
         return mixed, weights
 
 
-class Int8MemoryAttention(MemoryAttention, quantized.Int8MemoryAttention):
-    def steps(self) -> Sequence[Tensor]:
-        return self.key_step, self.value_step
+class Int8MemoryAttention(quantized.Int8MemoryAttention):
+    def forward(self, query: Tensor, bias: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        same = query, self.keys.value, self.values.value
+        weights_shape = (query.shape[0], self.heads, query.shape[1], bias.shape[3])
+        mixed, self.keys.value, self.values.value, weights = ops.symbolic_multi_out(
+            "voxrt::Int8MemoryAttention",
+            [*same, self.step, bias, lengths],
+            {"heads": self.heads},
+            dtypes=[*(x.dtype for x in same), query.dtype],
+            shapes=[*(x.shape for x in same), weights_shape],
+            version=1,
+        )
+        return mixed, weights
 
     def round(self, projected: Tensor) -> Tensor:
         inputs = [projected / self.step, torch.tensor(1.0), torch.tensor(0, dtype=torch.int8)]

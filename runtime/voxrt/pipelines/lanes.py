@@ -14,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from voxrt.pipelines.batch import Batch, Job
 
 LANES, LANE_ROWS = 2, 6
-FEWEST_JOBS = 8  # to pay for loading the graphs a second time
+FEWEST_JOBS = 6  # to pay for loading the graphs a second time
 LARGEST_BUNDLE_BYTES = 2**29  # a larger model has few gaps, and its second copy would be costly
 
 
