@@ -96,7 +96,7 @@ def test_progress_and_cancelling(model):
 
 
 def test_cancelling_interrupts_the_encoder(model, monkeypatch):
-    cancel, encoder, finished = voxrt.Cancel(), model.backend._engine.graphs["encoder"], []
+    cancel, encoder, finished = voxrt.Cancel(), model.backend._engine.graph("encoder"), []
 
     class Session:
         def run(self, *given, inner=encoder.session):

@@ -29,6 +29,7 @@ LEAST_COSINE = {
     "onnx-fp32": 0.9999,
     "onnx-int8": 0.99,
     "executorch-fp32": 0.9999,
+    "executorch-int8": 0.99,
     "coreml-fp16": 0.999,
     "ggml-fp32": 0.9999,
 }
@@ -170,12 +171,12 @@ def test_the_transformers_layout_and_one_tower_in_float_by_default(work, expecte
         model.embed_text("a cat")
 
 
-def test_rounding_by_rows_needs_photographs(work, expected, paths, tmp_path):
-    options = {"target": "executorch", "precision": "int8", "tower": "image"}
+def test_four_bits_need_photographs(work, expected, paths, tmp_path):
+    options = {"precision": "int4", "tower": "image"}
     with pytest.raises(voxrt.ExportError, match="6 or more typical photographs"):
         voxrt_exporters.export(work / "in", tmp_path / "out", **options)
     out = voxrt_exporters.export(work / "in", tmp_path / "out", calibration=paths * 2, **options)
-    assert (voxrt.load(out).embed_image(paths) * expected["images"]).sum(-1).min() > 0.99
+    assert (voxrt.load(out).embed_image(paths) * expected["images"]).sum(-1).min() > 0.95
 
 
 def test_the_commands_go_on_past_a_bad_file(clip, work, tmp_path):

@@ -35,10 +35,12 @@ def quantize(graphs: Graphs, scheme: Scheme, calibrate: Callable[[], None]) -> N
             layer.quantized = True
         if isinstance(layer, MemoryAttention) and scheme.int8_memory:
             return Int8MemoryAttention(layer, seen.pop(layer))
-        own = (graph.sensitive and scheme.finer) or scheme
-        if not isinstance(layer, Linear) or layer.exact or (own.blocks and layer.inputs % BLOCK):
-            return None
-        if not seen[layer].count:  # calibration never ran it
+        if not isinstance(layer, Linear) or layer.exact or not seen[layer].count:
+            return None  # the last if calibration never ran it
+        own: Scheme | None = (graph.sensitive and scheme.finer) or scheme
+        if own and layer.spiky and (own.smoothed or own.bits == 4):
+            own = scheme.for_spiky
+        if own is None or (own.blocks and layer.inputs % BLOCK):
             return None
         if own.activations == "tensor" and (graph.batch or graph.uses or graph.fills):
             own = replace(own, activations="row")  # no token may depend on those beside it

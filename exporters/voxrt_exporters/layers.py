@@ -23,6 +23,7 @@ class Linear(nn.Module):
 
     weight: [out, in]. It may still be on disk.
     exact: keep it in float, because it is small or sensitive.
+    spiky: its input has outliers that calibration may never see.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class Linear(nn.Module):
         *,
         norm: nn.Module | None = None,
         exact: bool = False,
+        spiky: bool = False,
     ) -> None:
         super().__init__()
         self.outputs, self.inputs = weight.shape
@@ -39,7 +41,7 @@ class Linear(nn.Module):
         self._read = partial(value, weight) if weight.is_meta else None
         self.bias = None if bias is None else frozen(bias)
         self.norm = norm or nn.Identity()
-        self.exact = exact
+        self.exact, self.spiky = exact, spiky
 
     def matrix(self) -> Tensor:
         weight = self._read() if self._read else self.weight

@@ -13,6 +13,7 @@ from voxrt_exporters.layers import Linear, RMSNorm, TiedVocabulary, frozen
 from voxrt_exporters.rounding import (
     Scheme,
     grid,
+    in_blocks,
     restore,
     round_activations,
     round_to_grid,
@@ -70,7 +71,7 @@ class QuantizedLinear(nn.Module):
         self.norm = copy.deepcopy(source.norm)
         centre, smoothing = torch.zeros(self.inputs), torch.ones(self.inputs)
         self.input_scale: Tensor | None = None
-        if scheme.activations not in ("float", "block"):
+        if scheme.smoothed:
             if isinstance(self.norm, nn.LayerNorm):
                 centre = seen.mean
             reach = seen.reach(centre)
@@ -111,8 +112,8 @@ class QuantizedLinear(nn.Module):
         return normed if self.input_scale is None else normed * self.input_scale
 
     def forward(self, x: Tensor) -> Tensor:
-        x, how = self.prepare(x), self.scheme.activations
-        rounded = round_to_grid(x, *self.grids[0]) if self.grids else round_activations(x, how)
+        x, how = self.prepare(x), (self.scheme.activations, self.scheme.activation_block)
+        rounded = round_to_grid(x, *self.grids[0]) if self.grids else round_activations(x, *how)
         # A few rows at a time, so that a large layer is never whole in float.
         parts = zip(self.levels.split(512), self.scale.split(512), strict=True)
         product = torch.cat([functional.linear(rounded, restore(*part)) for part in parts], dim=-1)
@@ -127,7 +128,7 @@ class QuantizedVocabulary(QuantizedLinear):
 
     def __init__(self, source: TiedVocabulary, seen: Seen, scheme: Scheme) -> None:
         # Only engines that round activations by block take 8-bit weights by block.
-        blocks = scheme.activations == "block"
+        blocks = scheme.blocks and scheme.activations == "block"
         floats = scheme.floats if blocks or scheme.activations == "float" else torch.float32
         super().__init__(source, seen, replace(scheme, bits=8, blocks=blocks, floats=floats))
         self.unsmoothing = frozen(1 / self._smoothing)
@@ -159,7 +160,7 @@ class RescoredVocabulary(nn.Module):
         self.centre = frozen(table.mean(0))
         table = table - self.centre
         self.rows, self.row_scale = map(frozen, round_weights(table, Scheme(bits=8)))
-        blocks = torch.unflatten(_whole_blocks(table), -1, (-1, COARSE_BLOCK))
+        blocks = in_blocks(table, COARSE_BLOCK)
         # The largest value of a block takes the one level, -8, that has no positive twin.
         scale = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -8
         levels = torch.nan_to_num(blocks / scale).round().clamp(-8, 7).flatten(1)
@@ -178,16 +179,12 @@ class RescoredVocabulary(nn.Module):
         return logits if self.bias is None else logits + self.bias
 
     def coarse_logits(self, x: Tensor) -> Tensor:
-        rounded = round_activations(_whole_blocks(x), "block", COARSE_BLOCK)
+        rounded = round_activations(in_blocks(x, COARSE_BLOCK), "row").flatten(-2)
         return functional.linear(rounded, restore(self.coarse, self.coarse_scale))
 
     def _centred_rows(self, tokens: Tensor) -> Tensor:
         rows = functional.embedding(tokens, self.rows).float()
         return rows * functional.embedding(tokens, self.row_scale)
-
-
-def _whole_blocks(x: Tensor) -> Tensor:
-    return functional.pad(x, (0, -x.shape[-1] % COARSE_BLOCK))
 
 
 class Int8MemoryAttention(MemoryAttention):

@@ -29,6 +29,7 @@ class Scheme:
     floats: torch.dtype = torch.float32
     """The type of the scales, or of the weights if they have no levels."""
     activations: Activations = "float"
+    activation_block: int = BLOCK
     paired: bool = False
     """x86 without VNNI adds two neighbouring uint8 x int8 products in 16 bits, and saturates. It
     cannot if each pair of weights sums to at most 128, which costs well under one bit."""
@@ -38,6 +39,13 @@ class Scheme:
     """Score a vocabulary in 4 bits, and its best few tokens again in 8."""
     finer: "Scheme | None" = None
     """What takes its place for a sensitive graph."""
+    for_spiky: "Scheme | None" = None
+    """For a spiky layer, if this one smooths or has 4 bits. None leaves the layer in float."""
+
+    @property
+    def smoothed(self) -> bool:
+        """Whether enough channels share a step for an outlier among them to matter."""
+        return self.activation_block > BLOCK or self.activations not in ("float", "block")
 
 
 def round_weights(
@@ -125,11 +133,17 @@ def round_to_grid(x: Tensor, step: float, zero: int) -> Tensor:
     return (x / step).round().clamp(-zero, 65535 - zero) * step
 
 
+def in_blocks(x: Tensor, block: int) -> Tensor:
+    """[..., blocks, block], with zeros to fill the last."""
+    missing = -x.shape[-1] % block
+    return torch.unflatten(functional.pad(x, (0, missing)) if missing else x, -1, (-1, block))
+
+
 def round_activations(x: Tensor, how: Activations, block: int = BLOCK) -> Tensor:
     if how == "float":
         return x
     if how == "block":
-        return round_activations(torch.unflatten(x, -1, (-1, block)), "row").flatten(-2)
+        return round_activations(in_blocks(x, block), "row").flatten(-2)[..., : x.shape[-1]]
     if how == "row":
         step = x.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 127
         return (x / step).round() * step

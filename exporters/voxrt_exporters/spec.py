@@ -103,7 +103,7 @@ class GraphSpec:
     """For targets with fixed shapes: the axes' lengths in each form, the smallest first, for one
     row. Empty if padding its inputs would change its result."""
     sensitive: bool = False
-    """Like a language model or a ViT: a few activations are thousands of times the rest, and
+    """Like a language model: a few activations are thousands of times the rest, and
     unlikely tokens matter too."""
     spectral: bool = False
     """It starts with a power spectrum, which has more range than fp16 until its first logarithm."""

@@ -57,13 +57,13 @@ class Clip(Family):
         self._images = {"parity": images[:PARITY_IMAGES], "calibration": images[PARITY_IMAGES:]}
 
     def accept(self, scheme: Scheme) -> None:
-        # Photographs set off outliers in a ViT that drawn images do not. Rounding by whole rows
-        # then costs several points of cosine, and parity on drawn images would not show it.
-        by_rows = (scheme.finer or scheme).activations not in ("float", "block")
-        if by_rows and self._info.image and self._photographs < LEAST_PHOTOGRAPHS:
+        # With these, a real ViT loses several points of cosine on photographs, and parity on drawn
+        # images would not show it.
+        unseen_loss = scheme.bits == 4 or scheme.activations == "calibrated"
+        if unseen_loss and self._info.image and self._photographs < LEAST_PHOTOGRAPHS:
             raise ExportError(
-                f"quantizing the image encoder for this target needs {LEAST_PHOTOGRAPHS} or more "
-                "typical photographs; give them with --calibration, or choose a float precision"
+                f"quantizing the image encoder this way needs {LEAST_PHOTOGRAPHS} or more typical "
+                "photographs; give them with --calibration, or choose a higher precision"
             )
 
     def calibrate(self, backend: Backend) -> None:

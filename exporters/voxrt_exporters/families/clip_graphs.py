@@ -31,7 +31,9 @@ class Block(nn.Module):
         self.feed_forward = nn.Sequential(
             linear(source.mlp.fc1, norm=source.layer_norm2, times=times),
             nn.SiLU() if quick else nn.GELU(),
-            Linear(derived(lambda weight: weight / times, last.weight), last.bias),
+            # Photographs set off outliers here that drawn images do not. Smoothed on those, a real
+            # ViT's embeddings fall to a cosine of 0.93, and parity would not show it.
+            Linear(derived(lambda weight: weight / times, last.weight), last.bias, spiky=True),
         )
 
     def forward(self, x: Tensor, pooling: Tensor | None) -> Tensor:
@@ -92,7 +94,7 @@ def _outputs(model: Any) -> dict[str, TensorInfo]:
 def image_graph(model: Any) -> GraphSpec:
     size = model.config.vision_config.image_size
     inputs = {"pixels": Input.of(torch.float32, ROWS, 3, size, size)}
-    return GraphSpec(ImageTower(model), inputs, _outputs(model), sizes={"one": {}}, sensitive=True)
+    return GraphSpec(ImageTower(model), inputs, _outputs(model), sizes={"one": {}})
 
 
 def text_graph(model: Any) -> GraphSpec:

@@ -150,7 +150,7 @@ _BLOCKS = Scheme(bits=8, blocks=True, floats=torch.float16, activations="block")
 TARGET = Target(
     {
         "int8": _BLOCKS,
-        "int4": replace(_BLOCKS, bits=4),
+        "int4": replace(_BLOCKS, bits=4, for_spiky=_BLOCKS),
         "fp16": Scheme(floats=torch.float16),
         "bf16": Scheme(floats=torch.bfloat16),
         "fp32": Scheme(),

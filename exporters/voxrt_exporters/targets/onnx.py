@@ -6,7 +6,7 @@ State tensors are inputs, and come back as outputs that the backend binds to the
 import hashlib
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -19,41 +19,53 @@ from voxrt_exporters.targets.onnx_functions import OPSET, define_own_operators
 from voxrt_exporters.targets.onnx_layers import FORMS
 from voxrt_exporters.targets.tracing import Shapes, require_head_multiple, use_forms
 
-WEIGHTS_FILE = "model.weights"
+FULL_FILE_BYTES = 2**26  # a bundle's files are hashed side by side, each time that it loads
 LARGEST_WHOLE_BYTES = 2**27  # a lone graph up to this size is one self-contained file
 SMALLEST_MOVED_BYTES, ALIGNMENT = 2**14, 64
 
 
 def lower(graphs: Graphs, folder: Path, scheme: Scheme) -> dict[str, Lowered]:
     lowered = {name: Lowered(f"{name}.onnx") for name in graphs}
-    offsets: dict[bytes, int] = {}
+    weights = _WeightFiles(folder)
     for name, graph in graphs.items():
         require_head_multiple(graph.module, 8, "ONNX Runtime")
         use_forms(graph.module, FORMS)
         model = _trace(graph)
         size = sum(x.const_value.nbytes for x in model.graph.initializers.values() if x.const_value)
         if len(graphs) > 1 or size > LARGEST_WHOLE_BYTES:
-            with (folder / WEIGHTS_FILE).open("ab") as file:
-                _move_weights(model, file, offsets)
+            weights.take(model)
         ir.save(model, folder / lowered[name].file)
     return lowered
 
 
-def _move_weights(model: ir.Model, file: BinaryIO, offsets: dict[bytes, int]) -> None:
-    """Into one file, which the engine maps and which may pass 2 GB. Whatever graphs share is
-    stored once. offsets: of the weights so far, by their hash."""
-    for weight in model.graph.initializers.values():
-        if (tensor := weight.const_value) is None or tensor.nbytes < SMALLEST_MOVED_BYTES:
-            continue
-        data = tensor.tobytes()
-        if (key := hashlib.sha256(data).digest()) not in offsets:
+class _WeightFiles:
+    """Files that the engine maps. Whatever graphs share is stored once."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._count = folder / "model.weights", 1
+        self._places: dict[bytes, tuple[str, int]] = {}  # by each weight's hash
+
+    def take(self, model: ir.Model) -> None:
+        for weight in model.graph.initializers.values():
+            if (tensor := weight.const_value) is None or tensor.nbytes < SMALLEST_MOVED_BYTES:
+                continue
+            data = tensor.tobytes()
+            if (key := hashlib.sha256(data).digest()) not in self._places:
+                self._places[key] = self._write(data)
+            place = *self._places[key], len(data), tensor.dtype
+            weight.const_value = ir.ExternalTensor(
+                *place, shape=ir.Shape(tensor.shape.numpy()), name=str(weight.name)
+            )
+
+    def _write(self, data: bytes) -> tuple[str, int]:
+        with self._path.open("ab") as file:
             file.write(bytes(-file.tell() % ALIGNMENT))
-            offsets[key] = file.tell()
+            place = self._path.name, file.tell()
             file.write(data)
-        place = WEIGHTS_FILE, offsets[key], len(data), tensor.dtype
-        weight.const_value = ir.ExternalTensor(
-            *place, shape=ir.Shape(tensor.shape.numpy()), name=str(weight.name)
-        )
+        if place[1] + len(data) >= FULL_FILE_BYTES:
+            self._count += 1
+            self._path = self._path.with_name(f"model{self._count}.weights")
+        return place
 
 
 class _WithState(nn.Module):
@@ -113,12 +125,15 @@ def to_onnx(
     return model
 
 
-_INT4 = Scheme(bits=4, blocks=True, activations="block", int8_memory=True)
-_INT8 = Scheme(bits=8, activations="tensor", paired=True, int8_memory=True)
+_BLOCKS = Scheme(bits=8, blocks=True, activations="block")
+_INT4 = replace(_BLOCKS, bits=4, int8_memory=True, rescoring=True, for_spiky=_BLOCKS)
+_INT8 = replace(_INT4, bits=8, blocks=False, activations="tensor", paired=True)
+# A step of a language model takes a fifth less time in blocks of 128 than of 32.
+_WIDE_BLOCKS = Scheme(bits=8, activations="block", activation_block=128)
 TARGET = Target(
     {
-        "int8": replace(_INT8, rescoring=True, finer=replace(_INT4, bits=8)),
-        "int4": replace(_INT4, rescoring=True, finer=_INT4),
+        "int8": replace(_INT8, finer=_WIDE_BLOCKS),
+        "int4": replace(_INT4, finer=replace(_INT4, rescoring=False)),
         "fp32": Scheme(),
     },
     lower,

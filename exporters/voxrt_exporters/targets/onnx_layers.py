@@ -9,7 +9,7 @@ from torch.onnx import ops
 
 from voxrt_exporters import attention, layers, quantized
 from voxrt_exporters.layers import frozen
-from voxrt_exporters.rounding import BLOCK, restore
+from voxrt_exporters.rounding import in_blocks
 from voxrt_exporters.targets.onnx_functions import SOFTMAX_OUTPUT
 from voxrt_exporters.targets.tracing import Forms
 
@@ -141,7 +141,7 @@ class Int8MemoryAttention(quantized.Int8MemoryAttention):
 
 def _blocks(levels: Tensor, bits: int, block: int) -> Tensor:
     """MatMulNBits' layout: unsigned, and two 4-bit levels to a byte, the first in the low half."""
-    unsigned: Tensor = (levels.view(torch.uint8) + 2 ** (bits - 1)).unflatten(1, (-1, block))
+    unsigned: Tensor = in_blocks(levels, block).view(torch.uint8) + 2 ** (bits - 1)
     return unsigned if bits == 8 else unsigned[..., 0::2] | unsigned[..., 1::2] << 4
 
 
@@ -180,16 +180,18 @@ class TiedVocabulary(layers.TiedVocabulary):
 
 class QuantizedLinear(quantized.QuantizedLinear):
     def pack(self) -> None:
-        if self.scheme.blocks:
-            self.levels = frozen(_blocks(self.levels, self.scheme.bits or 8, BLOCK))
+        if self.scheme.activations == "block":
+            blocks = _blocks(self.levels, self.scheme.bits or 8, self.scheme.activation_block)
+            self.levels = frozen(blocks)
+            self.scale = frozen(self.scale.expand(blocks.shape[:2]).contiguous())
         else:
             self.levels, self.scale = frozen(self.levels.T.contiguous()), frozen(self.scale[:, 0])
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.prepare(x)
         shape = (*x.shape[:-1], self.outputs)
-        if self.scheme.blocks:
-            return _by_blocks(x, self.levels, self.scale, self.bias, BLOCK)
+        if self.scheme.activations == "block":
+            return _by_blocks(x, self.levels, self.scale, self.bias, self.scheme.activation_block)
         if self.scheme.activations == "tensor":
             return _fused(
                 "DynamicQuantizeMatMul", [x, self.levels, self.scale, None, self.bias], shape
@@ -210,9 +212,10 @@ class QuantizedVocabulary(QuantizedLinear, quantized.QuantizedVocabulary):
     def rows(self, tokens: Tensor) -> Tensor:
         """From the same packed table as the scores, so that it is stored once."""
         flat = tokens.flatten()
-        if self.scheme.blocks:
-            levels = self.levels.index_select(0, flat).flatten(1).float() - 128
-            rows = restore(levels, functional.embedding(flat, self.scale))
+        if self.scheme.activations == "block":
+            levels = self.levels.index_select(0, flat).float() - 128
+            rows = levels * functional.embedding(flat, self.scale)[..., None]
+            rows = rows.flatten(1)[:, : self.inputs]
         else:
             rows = (self.levels.index_select(1, flat).float() * self.scale.index_select(0, flat)).T
         return rows.reshape(*tokens.shape, self.inputs)

@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import threading
 from collections import defaultdict
 from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
@@ -98,21 +99,30 @@ class OnnxGraph:
 
 class OnnxBackend:
     def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
-        self.manifest = bundle.manifest
-        self.graphs = {
-            name: OnnxGraph(bundle.path(info.file), options)
-            for name, info in self.manifest.graphs.items()
-        }
+        self.manifest, self._bundle, self._options = bundle.manifest, bundle, options
+        self._graphs: dict[str, OnnxGraph] = {}
+        self._loading = threading.Lock()
+        # Of several graphs with no state to join them, a caller may need only one.
+        if self.manifest.state or len(self.manifest.graphs) == 1:
+            for name in self.manifest.graphs:
+                self.graph(name)
         self.description = f"onnxruntime {ort.__version__}, {_find_provider(options.provider)}"
 
+    def graph(self, name: str) -> OnnxGraph:
+        with self._loading:
+            if name not in self._graphs:
+                path = self._bundle.path(self.manifest.graphs[name].file)
+                self._graphs[name] = OnnxGraph(path, self._options)
+            return self._graphs[name]
+
     def run(self, graph: str, inputs: Tensors) -> Tensors:
-        return self.graphs[graph].run(inputs)
+        return self.graph(graph).run(inputs)
 
     def new_state(self, rows: int) -> "OnnxState":
         return OnnxState(self, rows)
 
     def op_times(self) -> list[OpTime]:
-        return [time for name, graph in self.graphs.items() for time in graph.op_times(name)]
+        return [time for name, graph in self._graphs.items() for time in graph.op_times(name)]
 
 
 class OnnxState(HostState):
@@ -122,7 +132,7 @@ class OnnxState(HostState):
         self._bindings: dict[tuple[str, range], ort.IOBinding] = {}
 
     def run(self, graph: str, inputs: Tensors, rows: range) -> Tensors:
-        info, engine = self._backend.manifest.graphs[graph], self._backend.graphs[graph]
+        info, engine = self._backend.manifest.graphs[graph], self._backend.graph(graph)
         fresh = [*info.outputs, *map(updated_name, info.fills)]
         with engine.reporting("run"):
             binding = self._bindings.get((graph, rows)) or self._bind(graph, rows, fresh)
@@ -140,7 +150,7 @@ class OnnxState(HostState):
         return outputs
 
     def _bind(self, graph: str, rows: range, fresh: list[str]) -> ort.IOBinding:
-        binding = self._backend.graphs[graph].session.io_binding()
+        binding = self._backend.graph(graph).session.io_binding()
         for name in fresh:  # first, since outputs come back in the order they were first bound
             binding.bind_output(name)
         for name in self._backend.manifest.graphs[graph].uses:
