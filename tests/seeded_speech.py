@@ -59,10 +59,10 @@ def canary_model(vocabulary, width=64, layers=(2, 2), heads=2, channels=16):
         tensor *= 0.1 if name.endswith("bias") else 1
     centre(model.model.encoder.subsampling.linear.weight.view(width, channels, -1))
     for layer in model.model.decoder.layers:
-        layer.encoder_attn.q_proj.weight *= 6
-        layer.encoder_attn.o_proj.weight *= 1.5
+        layer.encoder_attn.q_proj.weight *= 8
+        layer.encoder_attn.o_proj.weight *= 2
     # And the position must outweigh the last token, or it would say one thing over and over.
-    model.model.decoder.embed_tokens.weight *= 0.1
+    model.model.decoder.embed_tokens.weight *= 0.07
     model.model.decoder.embedding_layernorm.weight *= 3
     model.model.decoder.norm.weight *= 10
     model.proj_out.bias[:1163] -= 9  # a trained model writes no control tokens
