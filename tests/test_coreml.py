@@ -6,6 +6,7 @@ import tempfile
 
 import numpy as np
 import pytest
+import torch
 
 import voxrt
 import voxrt_exporters
@@ -13,6 +14,7 @@ from benchmarks.speech import recordings
 from exports import load
 from material import LIGHTS, SAMPLE_WORDS, assert_refused, run, shared, words
 from voxrt.bundle import Bundle
+from voxrt_exporters.layers import RMSNorm
 
 ct = pytest.importorskip("coremltools")
 evaluator = pytest.importorskip("voxrt_exporters.targets.coreml_evaluator")
@@ -74,6 +76,15 @@ def test_a_cache_that_forgets_fails_the_gate(seeded_checkpoint, tmp_path, monkey
     monkeypatch.setattr(CachedAttention, "forward", forgetful)
     with pytest.raises(voxrt.ExportError, match=r"parity failed.*fp16 model in torch"):
         voxrt_exporters.export(seeded_checkpoint, tmp_path / "out", target="coreml")
+
+
+def test_rms_norm_holds_for_faint_rows_and_for_outliers(tmp_path):
+    rows = torch.randn(1, 4, 64, generator=torch.Generator().manual_seed(0))
+    rows *= torch.tensor([0, 0.003, 1, 30])[:, None]
+    rows[0, 3, 0] = 3000
+    norm = RMSNorm(torch.ones(64), 1e-5)
+    out = voxrt_exporters.export(norm, tmp_path / "out", example_inputs=rows, target="coreml")
+    np.testing.assert_allclose(load(out).run(x=rows.numpy())["output"], norm(rows), atol=0.01)
 
 
 def test_a_file_inside_a_package_is_checked_and_kept(seeded, seeded_checkpoint, tmp_path):

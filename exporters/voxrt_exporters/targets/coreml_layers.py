@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from voxrt.decoding.cursor import MASKED
-from voxrt_exporters import attention, quantized
+from voxrt_exporters import attention, layers, quantized
 from voxrt_exporters.targets.tracing import Forms
 
 _LIBRARY = torch.library.Library("voxrt", "FRAGMENT")
@@ -29,6 +29,17 @@ def voxrt_restore(context: Any, node: Any) -> None:
         data=levels.astype(stored), scale=scale, name=node.name
     )
     context.add(weight)
+
+
+class RMSNorm(layers.RMSNorm):
+    """Squares overflow fp16 from 256 up, so a row is first divided by its peak. coremltools' own
+    form does that too, but leaves epsilon as it was, which makes it far too large or too small."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        floor = self.epsilon**0.5
+        peak = x.abs().amax(-1, keepdim=True) + floor
+        x, share = x / peak, floor / peak
+        return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + share * share) * self.weight
 
 
 class CachedAttention(attention.CachedAttention):
@@ -88,6 +99,7 @@ class QuantizedVocabulary(QuantizedLinear, quantized.QuantizedVocabulary):
 
 
 FORMS: Forms = {
+    layers.RMSNorm: RMSNorm,
     attention.CachedAttention: CachedAttention,
     attention.MemoryAttention: MemoryAttention,
     quantized.QuantizedLinear: QuantizedLinear,

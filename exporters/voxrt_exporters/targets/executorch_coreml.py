@@ -12,22 +12,30 @@ import torch
 from executorch.backends.apple.coreml.compiler import CoreMLBackend
 from executorch.backends.apple.coreml.partition import CoreMLPartitioner
 
+from voxrt_exporters import layers
 from voxrt_exporters.rounding import Scheme
-from voxrt_exporters.spec import Graphs, Lowered, Target
-from voxrt_exporters.targets import executorch
-from voxrt_exporters.targets.tracing import trace
+from voxrt_exporters.spec import Graphs, GraphSpec, Lowered, Target
+from voxrt_exporters.targets import coreml_layers, executorch
+from voxrt_exporters.targets.tracing import trace, use_forms
 
 
 def lower(graphs: Graphs, folder: Path, scheme: Scheme) -> dict[str, Lowered]:
     stateless = [name for name, graph in graphs.items() if not (graph.uses or graph.fills)]
     # These first, while any layers that they share with the others still have their plain forms.
-    programs = {name: trace(graphs[name]) for name in stateless}
+    programs = {name: _trace_for_core_ml(graphs[name]) for name in stateless}
     programs |= {n: executorch.trace_method(g) for n, g in graphs.items() if n not in stateless}
     partitioners = {
         name: [_core_ml(), executorch.xnnpack()] if name in stateless else [executorch.xnnpack()]
         for name in graphs
     }
     return executorch.write(programs, partitioners, folder)
+
+
+def _trace_for_core_ml(graph: GraphSpec) -> torch.export.ExportedProgram:
+    use_forms(graph.module, {layers.RMSNorm: coreml_layers.RMSNorm})
+    program = trace(graph)
+    use_forms(graph.module, {coreml_layers.RMSNorm: layers.RMSNorm})
+    return program
 
 
 def _core_ml() -> Any:
