@@ -155,7 +155,7 @@ class RescoredVocabulary(nn.Module):
 
     def __init__(self, source: TiedVocabulary) -> None:
         super().__init__()
-        self.norm, self.bias = source.norm, source.bias
+        self.norm, self.bias, self.inputs = source.norm, source.bias, source.inputs
         table = source.matrix()
         self.centre = frozen(table.mean(0))
         table = table - self.centre

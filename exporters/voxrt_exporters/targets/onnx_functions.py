@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 OPSET = 23  # the first with Attention
 SOFTMAX_OUTPUT = 2  # GroupQueryAttention's qk_output
+_INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level
 
 _INT16_ATTENTION = f"""
 <domain: "voxrt", opset_import: ["": {OPSET}]>
@@ -49,10 +50,56 @@ Int8MemoryAttention <heads> (query, keys, values, steps, bias, lengths)
     )
 }}"""
 
+_ROW_PROJECTION = f"""
+<domain: "voxrt", opset_import: ["": {OPSET}, "com.microsoft": 1]>
+RowProjection <bits, shape> (x, panels, panel_scales, bias) => (projected) {{
+    first = Constant <value_ints = [0, 0]> ()
+    shape = Constant <value_ints: ints = @shape> ()
+    zero = Constant <value = uint8 {{128}}> ()
+    by_input = Transpose <perm = [1, 2, 4, 0, 3]> (panels)
+    padded = Flatten <axis = 3> (by_input)
+    unsigned = Slice (padded, first, shape)
+    flipped = BitwiseXor (unsigned, zero)
+    levels = Cast <to = 3> (flipped)
+    flat = Constant <value_ints = [-1]> ()
+    start = Constant <value_ints = [0]> ()
+    outputs = Shape (bias)
+    padded_scales = Reshape (panel_scales, flat)
+    scales = Slice (padded_scales, start, outputs)
+
+    step = Constant <value_float = {1 / 127}> ()
+    magnitude = Abs (x)
+    peak = ReduceMax (magnitude, flat)
+    # A row of zeros gives NaN here, which rounds to some integer and is multiplied by zero.
+    share = Div (x, peak)
+    rounded = QuantizeLinear (share, step, zero)
+    product = com.microsoft.MatMulIntegerToFloat (rounded, levels, step, scales, zero)
+    scaled = Mul (product, peak)
+    projected = Add (scaled, bias)
+}}"""
+
+_BLOCK_PROJECTION = f"""
+<domain: "voxrt", opset_import: ["": {OPSET}, "com.microsoft": 1]>
+BlockProjection <bits, block_size, K, N, shape> (x, panels, panel_scales, bias) => (projected) {{
+    start = Constant <value_ints = [0]> ()
+    outputs = Shape (bias)
+    shape = Constant <value_ints: ints = @shape> ()
+    by_output = Transpose <perm = [0, 3, 1, 2, 4]> (panels)
+    padded = Reshape (by_output, shape)
+    levels = Slice (padded, start, outputs)
+    scales_by_output = Transpose <perm = [0, 2, 1]> (panel_scales)
+    padded_scales = Flatten <axis = 2> (scales_by_output)
+    scales = Slice (padded_scales, start, outputs)
+    projected = com.microsoft.MatMulNBits <
+        bits: int = @bits, block_size: int = @block_size, K: int = @K, N: int = @N,
+        accuracy_level = {_INT8_ACTIVATIONS}
+    > (x, levels, scales, "", "", bias)
+}}"""
+
 
 def define_own_operators(model: ir.Model) -> None:
     used = {node.op_identifier() for node in model.graph}
-    for text in (_INT16_ATTENTION, _INT8_MEMORY_ATTENTION):
+    for text in (_INT16_ATTENTION, _INT8_MEMORY_ATTENTION, _ROW_PROJECTION, _BLOCK_PROJECTION):
         function = ir.serde.deserialize_function(onnx.parser.parse_function(text))
         if function.identifier() in used:
             model.functions[function.identifier()] = function

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.onnx import ops
 
 from voxrt_exporters import attention, layers, quantized
 from voxrt_exporters.layers import frozen
-from voxrt_exporters.rounding import in_blocks
 from voxrt_exporters.targets.onnx_functions import SOFTMAX_OUTPUT
+from voxrt_exporters.targets.onnx_panels import Panels
 from voxrt_exporters.targets.tracing import Forms
 
 
@@ -139,25 +138,6 @@ class Int8MemoryAttention(quantized.Int8MemoryAttention):
         return ops.symbolic("QuantizeLinear", inputs, dtype=torch.int8, shape=projected.shape)
 
 
-def _blocks(levels: Tensor, bits: int, block: int) -> Tensor:
-    """MatMulNBits' layout: unsigned, and two 4-bit levels to a byte, the first in the low half."""
-    unsigned: Tensor = in_blocks(levels, block).view(torch.uint8) + 2 ** (bits - 1)
-    return unsigned if bits == 8 else unsigned[..., 0::2] | unsigned[..., 1::2] << 4
-
-
-def _by_blocks(x: Tensor, blocks: Tensor, scale: Tensor, bias: Tensor | None, block: int) -> Tensor:
-    return _fused(
-        "MatMulNBits",
-        [x, blocks, scale] if bias is None else [x, blocks, scale, None, None, bias],
-        (*x.shape[:-1], len(blocks)),
-        K=x.shape[-1],
-        N=len(blocks),
-        bits=8 * blocks.shape[2] // block,
-        block_size=block,
-        accuracy_level=4,  # int8 activations
-    )
-
-
 class SiLU(nn.SiLU):
     def forward(self, input: Tensor) -> Tensor:
         return _fused("QuickGelu", [input], input.shape, alpha=1.0)
@@ -180,53 +160,34 @@ class TiedVocabulary(layers.TiedVocabulary):
 
 class QuantizedLinear(quantized.QuantizedLinear):
     def pack(self) -> None:
-        if self.scheme.activations == "block":
-            blocks = _blocks(self.levels, self.scheme.bits or 8, self.scheme.activation_block)
-            self.levels = frozen(blocks)
-            self.scale = frozen(self.scale.expand(blocks.shape[:2]).contiguous())
-        else:
+        if self.scheme.activations == "tensor":
             self.levels, self.scale = frozen(self.levels.T.contiguous()), frozen(self.scale[:, 0])
+        else:
+            block = self.scheme.activation_block if self.scheme.activations == "block" else None
+            self.panels = Panels(self.levels, self.scale, self.bias, self.scheme.bits or 8, block)
+            del self.levels, self.scale, self.bias
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.prepare(x)
-        shape = (*x.shape[:-1], self.outputs)
-        if self.scheme.activations == "block":
-            return _by_blocks(x, self.levels, self.scale, self.bias, self.scheme.activation_block)
-        if self.scheme.activations == "tensor":
-            return _fused(
-                "DynamicQuantizeMatMul", [x, self.levels, self.scale, None, self.bias], shape
-            )
-        peak = x.abs().amax(-1, keepdim=True)
-        step, zero = torch.tensor(1 / 127), torch.tensor(128, dtype=torch.uint8)
-        # A row of zeros gives NaN here, which rounds to some integer and is multiplied by zero.
-        levels = ops.symbolic(
-            "QuantizeLinear", [x / peak, step, zero], dtype=zero.dtype, shape=x.shape
-        )
-        product = _fused(
-            "MatMulIntegerToFloat", [levels, self.levels, step, self.scale, zero], shape
-        )
-        return product * peak if self.bias is None else product * peak + self.bias
+        if self.scheme.activations != "tensor":
+            return self.panels.project(x)
+        inputs = [x, self.levels, self.scale, None, self.bias]
+        return _fused("DynamicQuantizeMatMul", inputs, (*x.shape[:-1], self.outputs))
 
 
 class QuantizedVocabulary(QuantizedLinear, quantized.QuantizedVocabulary):
     def rows(self, tokens: Tensor) -> Tensor:
-        """From the same packed table as the scores, so that it is stored once."""
-        flat = tokens.flatten()
-        if self.scheme.activations == "block":
-            levels = self.levels.index_select(0, flat).float() - 128
-            rows = levels * functional.embedding(flat, self.scale)[..., None]
-            rows = rows.flatten(1)[:, : self.inputs]
-        else:
-            rows = (self.levels.index_select(1, flat).float() * self.scale.index_select(0, flat)).T
-        return rows.reshape(*tokens.shape, self.inputs)
+        return self.panels.rows(tokens.flatten()).reshape(*tokens.shape, self.inputs)
 
 
 class RescoredVocabulary(quantized.RescoredVocabulary):
     def pack(self) -> None:
-        self.coarse = frozen(_blocks(self.coarse, 4, quantized.COARSE_BLOCK))
+        levels = self.coarse[:, : self.inputs]
+        self.panels = Panels(levels, self.coarse_scale, None, 4, quantized.COARSE_BLOCK)
+        del self.coarse, self.coarse_scale
 
     def coarse_logits(self, x: Tensor) -> Tensor:
-        return _by_blocks(x, self.coarse, self.coarse_scale, None, quantized.COARSE_BLOCK)
+        return self.panels.project(x)
 
 
 FORMS: Forms = {
