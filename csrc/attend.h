@@ -90,6 +90,59 @@ void attend(Parallel in_parallel, const Queries& queries, const Cache& cache, co
   });
 }
 
+// Rotary positions: turn each pair of channels (d, d + size / 2). turn: the cosines, then the sines.
+inline void rotate(const float* from, const float* turn, int size, float* to) {
+  const int half = size / 2;
+  for (int d = 0; d < half; ++d) {
+    const float a = from[d], b = from[d + half];
+    to[d] = a * turn[d] - b * turn[d + half];
+    to[d + half] = b * turn[d] + a * turn[d + half];
+  }
+}
+
+// Write the keys and values of qkv into the cache from slot first(row), and return its queries.
+// Rotated queries are kept in `out`, where each is read before its own result replaces it.
+template <class Parallel, class First>
+Queries append(Parallel in_parallel, const Queries& qkv, const float* rotation, const Cache& cache,
+               First first, float* out) {
+  const int size = cache.size, width = qkv.heads * size;
+  const auto one = [&](int index) {
+    const int row = index / qkv.tokens, token = index % qkv.tokens;
+    const float* from = qkv.at(row, token);
+    const float* turn = rotation ? rotation + std::size_t(index) * size : nullptr;
+    if (turn)
+      for (int d = 0; d < width; d += size)
+        rotate(from + d, turn, size, out + std::size_t(index) * width + d);
+    from += width;
+    for (int part = 0; part < 2; ++part)
+      for (int head = 0; head < cache.heads; ++head, from += size) {
+        float* to = cache.slot(part, row, head, first(row) + token);
+        if (turn && part == 0) rotate(from, turn, size, to);
+        else std::copy_n(from, size, to);
+      }
+  };
+  const int count = qkv.rows * qkv.tokens, batch = 32;
+  in_parallel((count + batch - 1) / batch, [&](int part) {
+    for (int index = part * batch; index < std::min(count, (part + 1) * batch); ++index) one(index);
+  });
+  return rotation ? Queries{out, qkv.rows, qkv.tokens, width, qkv.heads} : qkv;
+}
+
+// Each token attends to the slots up to its own, once it is in the cache. slots: [rows, tokens].
+template <class Parallel>
+void attend_with_cache(Parallel in_parallel, const Queries& qkv, const float* rotation,
+                       const Cache& cache, const Bias& bias, const std::int64_t* slots, float* out) {
+  require(qkv.stride == (qkv.heads + 2 * cache.heads) * cache.size, "wrong shape");
+  for (int row = 0; row < qkv.rows; ++row) {
+    const std::int64_t slot = slots[row * qkv.tokens];
+    require(slot >= 0 && slot <= cache.capacity - qkv.tokens, "the tokens do not fit the cache");
+    require(!bias.data || slot + qkv.tokens <= bias.slots, "the bias is too short");
+  }
+  const auto first = [&](int row) { return int(slots[row * qkv.tokens]); };
+  attend(in_parallel, append(in_parallel, qkv, rotation, cache, first, out), cache, bias,
+         [&](int row, int token) { return first(row) + token + 1; }, out);
+}
+
 // Each row attends to its first lengths[row] slots. weights: [rows, heads, tokens, bias.slots].
 template <class Parallel>
 void attend_to_memory(Parallel in_parallel, const Queries& query, const Cache& cache,

@@ -9,7 +9,7 @@ namespace voxrt::ort {
 
 constexpr std::uint32_t VERSION = 17;  // the first with KernelContext_ParallelFor
 constexpr int FAIL = 1;
-constexpr int FLOAT = 1, UINT8 = 2, INT8 = 3, INT64 = 7;
+constexpr int FLOAT = 1, UINT8 = 2, INT8 = 3, INT32 = 6, INT64 = 7;
 struct Status;  // null for success
 
 template <int Place, class Signature>

@@ -48,6 +48,10 @@ struct Tensor {
   Shape shape;
 };
 
+std::size_t count_of(const Shape& shape) {
+  return std::accumulate(shape.begin(), shape.end(), std::size_t(1), std::multiplies());
+}
+
 // One run of an operator.
 struct Call {
   void* context;
@@ -75,6 +79,14 @@ struct Call {
     void* value;
     check(api->call<ort::KernelContext_GetOutput>(context, index, shape.data(), shape.size(), &value));
     return data_of<Element>(value);
+  }
+
+  // The output that holds a state's new value. voxrt binds it to the state's own memory.
+  template <class Element>
+  char* in_place(std::size_t index, const Tensor<Element>& state) const {
+    Element* kept = output<Element>(index, state.shape);
+    if (kept != state.data) std::copy_n(state.data, count_of(state.shape), kept);
+    return reinterpret_cast<char*>(kept);
   }
 
   template <class Element>
@@ -140,44 +152,73 @@ struct Int8MemoryAttention {
                 steps.shape[0] == 2 * width && lengths.shape[0] == rows,
             "wrong shapes");
     const Queries queries{query.data, rows, tokens, width, heads};
-    const Cache cache{{keys.data, values.data}, heads, capacity, size, steps.data};
+    const Cache cache{{call.in_place(1, keys), call.in_place(2, values)}, heads, capacity, size, steps.data};
     const Bias bias(biases.data, biases.shape, queries, 1);
     attend_to_memory(call, queries, cache, bias, lengths.data, call.output<float>(0, query.shape),
                      call.output<float>(3, {rows, heads, tokens, bias.slots}));
-    for (int part = 0; part < 2; ++part)  // voxrt binds each to its own input
-      if (char* kept = call.output<char>(1 + part, keys.shape); kept != cache.data[part])
-        std::copy_n(cache.data[part], std::size_t(rows) * capacity * width, kept);
   }
 };
 
-// x [..., K], and levels, scales and a bias [N] as projection.h has them -> [..., N]
+// qkv [B, Q, 3 * W], keys and values [B, H, C, D], slots [B, Q] -> [B, Q, W], new keys and values
+struct CachedAttention {
+  static constexpr const char* NAME = "CachedAttention";
+  static constexpr const char* SETTING = "heads";
+  static constexpr int INPUTS[] = {ort::FLOAT, ort::FLOAT, ort::FLOAT, ort::INT64};
+  static constexpr int OUTPUTS[] = {ort::FLOAT, ort::FLOAT, ort::FLOAT};
+
+  static void run(const Call& call) {
+    const auto qkv = call.input<float>(0, 3), keys = call.input<float>(1, 4);
+    const auto values = call.input<float>(2, 4);
+    const auto slots = call.input<std::int64_t>(3, 2);
+    const int heads = call.setting, rows = qkv.shape[0], tokens = qkv.shape[1];
+    const int capacity = keys.shape[2], size = qkv.shape[2] / 3 / heads;
+    require(keys.shape == Shape{rows, heads, capacity, size} && values.shape == keys.shape &&
+                slots.shape == Shape{rows, tokens},
+            "wrong shapes");
+    const Cache cache{{call.in_place(1, keys), call.in_place(2, values)}, heads, capacity, size};
+    attend_with_cache(call, {qkv.data, rows, tokens, int(qkv.shape[2]), heads}, nullptr, cache, {},
+                      slots.data, call.output<float>(0, {rows, tokens, heads * size}));
+  }
+};
+
+// x [..., K], then levels, scales, a bias [N] and any sums, as projection.h has them -> [..., N]
+void run_projection(const Call& call, Format format) {
+  auto x = call.input<float>(0, 0);
+  const auto levels = call.input<std::uint8_t>(1, 5);
+  const auto scales = call.input<float>(2, 3), bias = call.input<float>(3, 1);
+  const auto sums = format == PAIRED ? call.input<std::int32_t>(4, 3) : Tensor<std::int32_t>{};
+  const int blocks = levels.shape[1], words = levels.shape[2], inputs = x.shape.back();
+  const Weights weights{format, levels.data, scales.data, bias.data,         sums.data,
+                        blocks, words,       inputs,      int(bias.shape[0])};
+  const std::size_t rows = count_of(x.shape) / inputs;
+  require(words <= MOST_WORDS && blocks == (inputs - 1) / weights.block() + 1 && rows < 1 << 30 &&
+              levels.shape == Shape{weights.panels(), blocks, words, PANEL, 4} &&
+              scales.shape == Shape{weights.panels(), blocks, PANEL} &&
+              (format != PAIRED || sums.shape == scales.shape),
+          "wrong shapes");
+  x.shape.back() = weights.outputs;
+  project(call, PROJECTIONS.back(), weights, x.data, int(rows), call.output<float>(0, x.shape));
+}
+
 struct BlockProjection {
   static constexpr const char* NAME = "BlockProjection";
   static constexpr const char* SETTING = "bits";
   static constexpr int INPUTS[] = {ort::FLOAT, ort::UINT8, ort::FLOAT, ort::FLOAT};
   static constexpr int OUTPUTS[] = {ort::FLOAT};
 
-  static void run(const Call& call) {
-    auto x = call.input<float>(0, 0);
-    const auto levels = call.input<std::uint8_t>(1, 5);
-    const auto scales = call.input<float>(2, 3), bias = call.input<float>(3, 1);
-    const Weights weights{levels.data,          scales.data,          bias.data,
-                          call.setting,         int(levels.shape[1]), int(levels.shape[2]),
-                          int(x.shape.back()),  int(bias.shape[0])};
-    const auto rows = std::accumulate(x.shape.begin(), x.shape.end() - 1, 1.0, std::multiplies());
-    require((weights.bits == 4 || weights.bits == 8) && weights.words <= MOST_WORDS &&
-                weights.blocks == (weights.inputs - 1) / weights.block() + 1 && rows < 1 << 30 &&
-                levels.shape == Shape{weights.panels(), weights.blocks, weights.words, PANEL, 4} &&
-                scales.shape == Shape{weights.panels(), weights.blocks, PANEL},
-            "wrong shapes");
-    x.shape.back() = weights.outputs;
-    project(call, PROJECTIONS.back(), weights, x.data, int(rows), call.output<float>(0, x.shape));
-  }
+  static void run(const Call& call) { run_projection(call, call.setting == 4 ? NIBBLES : BYTES); }
 };
 
-// The same, in one block. It has a name of its own because other operators stand in for it.
 struct RowProjection : BlockProjection {
   static constexpr const char* NAME = "RowProjection";
+  static constexpr int INPUTS[] = {ort::FLOAT, ort::INT8, ort::FLOAT, ort::FLOAT, ort::INT32};
+
+  static void run(const Call& call) { run_projection(call, PAIRED); }
+};
+
+// For many rows, which may share one step where the engine's own operator stands in.
+struct TensorProjection : RowProjection {
+  static constexpr const char* NAME = "TensorProjection";
 };
 
 template <class Own>
@@ -203,17 +244,23 @@ ort::Operator describe() {
   return op;
 }
 
+template <class Own>
+void add(void* domain) {
+  static const ort::Operator op = describe<Own>();
+  check(api->call<ort::CustomOpDomain_Add>(domain, &op));
+}
+
 void* new_domain(const ort::ApiBase* base) {
-  static const ort::Operator memory = describe<Int8MemoryAttention>();
-  static const ort::Operator int16 = describe<Int16Attention>();
-  static const ort::Operator projections[] = {describe<BlockProjection>(), describe<RowProjection>()};
   void* domain;
   api = base->get(ort::VERSION);
   check(api->call<ort::CreateCustomOpDomain>("voxrt", &domain));
-  check(api->call<ort::CustomOpDomain_Add>(domain, &memory));
-  if (INT16_KERNEL) check(api->call<ort::CustomOpDomain_Add>(domain, &int16));
-  for (const ort::Operator& projection : projections)
-    if (!PROJECTIONS.empty()) check(api->call<ort::CustomOpDomain_Add>(domain, &projection));
+  add<CachedAttention>(domain);
+  add<Int8MemoryAttention>(domain);
+  if (INT16_KERNEL) add<Int16Attention>(domain);
+  if (PROJECTIONS.empty()) return domain;
+  add<BlockProjection>(domain);
+  add<RowProjection>(domain);
+  if (!has_matrix_unit()) add<TensorProjection>(domain);
   return domain;
 }
 

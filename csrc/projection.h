@@ -13,19 +13,26 @@ namespace voxrt {
 constexpr int PANEL = 64;  // outputs whose weights lie together, so that they are read as one stream
 constexpr int MOST_WORDS = 1 << 14;  // in a block, whose sum must fit 32 bits
 
-// Weights as unsigned levels, with 2^(bits - 1) for zero. A word is four bytes of one output's:
-// four levels, or eight with the earlier of each pair in the low half.
+// Each product takes one signed and one unsigned byte. A word is four bytes of one output's levels.
+enum Format {
+  NIBBLES,  // unsigned, with 8 for zero; the earlier of each pair is in the low half of a byte
+  BYTES,    // unsigned, with 128 for zero
+  PAIRED,   // signed, in one block, and no pair's magnitudes sum to more than 128
+};
+
 struct Weights {
+  Format format;
   const std::uint8_t* levels;  // [panels, blocks, words, PANEL, 4]
   const float* scales;         // [panels, blocks, PANEL]
   const float* bias;           // [outputs]
-  int bits, blocks, words, inputs, outputs;
+  const std::int32_t* sums;    // [panels, PANEL], of each output's levels if they are PAIRED
+  int blocks, words, inputs, outputs;
 
-  int block() const { return words * 32 / bits; }
+  int block() const { return words * (format == NIBBLES ? 8 : 4); }
   int panels() const { return (outputs + PANEL - 1) / PANEL; }
 };
 
-// The input in 8 bits, with a step for each block of each row.
+// The input in 8 bits, with a step for each block of each row. For PAIRED, 128 is zero.
 struct RoundedRows {
   int rows;
   std::vector<std::int8_t> levels;  // [rows, blocks, block]
@@ -69,20 +76,20 @@ void project(Parallel in_parallel, const ProjectionKernel& kernel, const Weights
 
 namespace voxrt {
 
-// dot<BITS>(sum, w, x) adds to each 32-bit lane four products of unsigned w and signed x.
-// TILE_ROWS x TILE_VECTORS sums fit in the registers. BYTE_ZERO is what dot<8> leaves of the levels' zero.
+// dot(sum, u, s) adds to each 32-bit lane four products of unsigned u and signed s.
+// A tile's sums fit the registers. BYTE_ZERO is what dot<BYTES> leaves of the levels' zero.
 VOXRT_TARGET("avx2,fma")
 namespace avx2 {
 constexpr int TILE_ROWS = 4, TILE_VECTORS = 2, BYTE_ZERO = 0;
-template <int BITS>
-inline Ints dot(const Ints& sum, const Ints& levels, const Ints& inputs) {
-  __m256i w = (__m256i)levels, x = (__m256i)inputs;
-  if (BITS == 8) {  // pairs are added in 16 bits, which only hold the magnitudes
-    w = _mm256_xor_si256(w, _mm256_set1_epi8(-128));
-    x = _mm256_sign_epi8(x, w);
-    w = _mm256_abs_epi8(w);
+template <Format FORMAT>
+inline Ints dot(const Ints& sum, const Ints& unsigned_bytes, const Ints& signed_bytes) {
+  __m256i u = (__m256i)unsigned_bytes, s = (__m256i)signed_bytes;
+  if (FORMAT == BYTES) {  // pairs are added in 16 bits, which only hold the magnitudes
+    u = _mm256_xor_si256(u, _mm256_set1_epi8(-128));
+    s = _mm256_sign_epi8(s, u);
+    u = _mm256_abs_epi8(u);
   }
-  Ints total = sum + (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16(w, x), _mm256_set1_epi16(1));
+  Ints total = sum + (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16(u, s), _mm256_set1_epi16(1));
   asm("" : "+x"(total));  // or GCC puts the sums off, and runs out of registers
   return total;
 }
@@ -94,9 +101,9 @@ inline Ints dot(const Ints& sum, const Ints& levels, const Ints& inputs) {
 namespace avx_vnni {
 using avx2::Ints, avx2::Vec, avx2::W;
 constexpr int TILE_ROWS = 6, TILE_VECTORS = 2, BYTE_ZERO = 128;
-template <int>
-inline Ints dot(Ints sum, const Ints& w, const Ints& x) {
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
+template <Format>
+inline Ints dot(Ints sum, const Ints& u, const Ints& s) {
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(u), "x"(s));
   return sum;
 }
 #include "projection_panel.h"
@@ -107,9 +114,9 @@ VOXRT_END_TARGET
 VOXRT_TARGET("avx512vnni,avx512bw,avx512f,avx2,fma")
 namespace avx512 {
 constexpr int TILE_ROWS = 6, TILE_VECTORS = 4, BYTE_ZERO = 128;
-template <int>
-inline Ints dot(Ints sum, const Ints& w, const Ints& x) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));  // GCC 12's intrinsic copies the sum
+template <Format>
+inline Ints dot(Ints sum, const Ints& u, const Ints& s) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(u), "v"(s));  // GCC 12's intrinsic copies the sum
   return sum;
 }
 #include "projection_panel.h"
@@ -129,13 +136,22 @@ inline std::vector<ProjectionKernel> projection_kernels() {
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
   found.push_back(avx2::PROJECTION);
 #ifdef VOXRT_AVX_VNNI
-  unsigned features, other;
-  if (__get_cpuid_count(7, 1, &features, &other, &other, &other) && features >> 4 & 1)
-    found.push_back(avx_vnni::PROJECTION);
+  unsigned a, b, c, d;
+  if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1) found.push_back(avx_vnni::PROJECTION);
 #endif
   if (__builtin_cpu_supports("avx512vnni")) found.push_back(avx512::PROJECTION);
 #endif
   return found;
+}
+
+// Whether the CPU has AMX, with which an engine multiplies many rows faster than these kernels do.
+inline bool has_matrix_unit() {
+#ifdef __x86_64__
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && d >> 25 & 1;
+#else
+  return false;
+#endif
 }
 
 }  // namespace voxrt

@@ -5,6 +5,7 @@ constexpr int READ_AHEAD = 16 * WORD_BYTES;
 
 inline void round_row(const Weights& weights, const float* x, int row, RoundedRows& rounded) {
   const int block = weights.block();
+  const float shifter = 12582912.f + (weights.format == PAIRED) * 128;  // as in decay
   for (int b = 0; b < weights.blocks; ++b) {
     const std::size_t place = std::size_t(row) * weights.blocks + b;
     const int count = std::min(block, weights.inputs - b * block);
@@ -19,13 +20,13 @@ inline void round_row(const Weights& weights, const float* x, int row, RoundedRo
     std::memcpy(&peak, &largest, 4);
     const float step = std::max(peak, 1e-12f) / 127, times = 1 / step;
     for (int i = 0; i < count; ++i) {
-      const float shifted = values[i] * times + 12582912.f;  // 1.5 * 2^23: adding it rounds
+      const float shifted = values[i] * times + shifter;
       std::memcpy(&bits, &shifted, 4);
       sum += levels[i] = std::int8_t(bits);
     }
     rounded.steps[place] = step;
     rounded.sums[place] = sum;
-    for (int i = 0; weights.bits == 4 && i < block; i += 8) {  // for the low halves, then the high
+    for (int i = 0; weights.format == NIBBLES && i < block; i += 8) {  // for the low halves, then the high
       const std::int8_t* at = levels + i;
       const std::int8_t sorted[] = {at[0], at[2], at[4], at[6], at[1], at[3], at[5], at[7]};
       std::memcpy(levels + i, sorted, 8);
@@ -33,65 +34,69 @@ inline void round_row(const Weights& weights, const float* x, int row, RoundedRo
   }
 }
 
-// Adds R rows' products with TILE_VECTORS vectors of a panel to out.
-template <int BITS, int R>
-inline void add_tile(const Weights& weights, const std::uint8_t* levels, const float* scales,
-                     const RoundedRows& x, int first_row, float (*out)[PANEL], int column) {
-  constexpr int HALVES = 8 / BITS, ZERO = BITS == 8 ? BYTE_ZERO : 8;
+// Adds R rows' products with TILE_VECTORS of a panel's, from `column` on, to out.
+template <Format FORMAT, int R>
+inline void add_tile(const Weights& weights, const RoundedRows& x, int panel, int row, int column,
+                     float (*out)[PANEL]) {
+  constexpr int HALVES = FORMAT == NIBBLES ? 2 : 1, ZERO = FORMAT == NIBBLES ? 8 : BYTE_ZERO;
   const std::size_t blocks = weights.blocks, words = weights.words, block = 4 * HALVES * words;
-  const std::size_t first = first_row * blocks;
-  const std::int8_t* inputs = &x.levels[first * block];
-  for (std::size_t b = 0; b < blocks; ++b, scales += PANEL) {
+  const std::uint8_t* levels = weights.levels + panel * blocks * words * WORD_BYTES + 4 * column;
+  const std::int8_t* inputs = &x.levels[row * blocks * block];
+  for (std::size_t b = 0; b < blocks; ++b) {
+    const std::size_t own = row * blocks + b, held = (panel * blocks + b) * PANEL + column;
     Ints sums[R][TILE_VECTORS];
     VOXRT_UNROLL for (int r = 0; r < R; ++r)
       VOXRT_UNROLL for (int c = 0; c < TILE_VECTORS; ++c)
-        sums[r][c] = Ints{} - ZERO * x.sums[first + r * blocks + b];
+        sums[r][c] = FORMAT == PAIRED ? reinterpret_cast<const Ints*>(weights.sums + held)[c] * -128
+                                      : Ints{} - ZERO * x.sums[own + r * blocks];
     for (std::size_t word = 0; word < words; ++word, levels += WORD_BYTES) {
-      const Ints* packed = reinterpret_cast<const Ints*>(levels + 4 * column);
-      if (first_row == 0 && column == 0)
+      if (row == 0 && column == 0)
         VOXRT_UNROLL for (int line = 0; line < WORD_BYTES; line += 64)
           __builtin_prefetch(levels + READ_AHEAD + line);
       VOXRT_UNROLL for (int half = 0; half < HALVES; ++half, inputs += 4) {
         Ints w[TILE_VECTORS];
-        VOXRT_UNROLL for (int c = 0; c < TILE_VECTORS; ++c)
-          w[c] = BITS == 8 ? packed[c] : packed[c] >> 4 * half & 0x0F0F0F0F;
+        VOXRT_UNROLL for (int c = 0; c < TILE_VECTORS; ++c) {
+          w[c] = reinterpret_cast<const Ints*>(levels)[c];
+          if (FORMAT == NIBBLES) w[c] = w[c] >> 4 * half & 0x0F0F0F0F;
+        }
         VOXRT_UNROLL for (int r = 0; r < R; ++r) {
           std::int32_t four;
           std::memcpy(&four, inputs + r * blocks * block, 4);
           VOXRT_UNROLL for (int c = 0; c < TILE_VECTORS; ++c)
-            sums[r][c] = dot<BITS>(sums[r][c], w[c], Ints{} + four);
+            sums[r][c] = FORMAT == PAIRED ? dot<FORMAT>(sums[r][c], Ints{} + four, w[c])
+                                          : dot<FORMAT>(sums[r][c], w[c], Ints{} + four);
         }
       }
     }
-    const Vec* scale = reinterpret_cast<const Vec*>(scales + column);
+    const Vec* scales = reinterpret_cast<const Vec*>(weights.scales + held);
     VOXRT_UNROLL for (int r = 0; r < R; ++r)
       VOXRT_UNROLL for (int c = 0; c < TILE_VECTORS; ++c)
         reinterpret_cast<Vec*>(out[r] + column)[c] +=
-            __builtin_convertvector(sums[r][c], Vec) * (scale[c] * x.steps[first + r * blocks + b]);
+            __builtin_convertvector(sums[r][c], Vec) * (scales[c] * x.steps[own + r * blocks]);
   }
 }
 
 // The rows from `row` on: R at a time, then the rest.
-template <int BITS, int R>
+template <Format FORMAT, int R>
 inline void project_rows(const Weights& weights, const RoundedRows& x, int panel, int row, float* out) {
-  const std::size_t first_block = std::size_t(panel) * weights.blocks;
-  const std::uint8_t* levels = weights.levels + first_block * weights.words * WORD_BYTES;
   const int first = panel * PANEL, count = std::min(PANEL, weights.outputs - first);
   for (; row + R <= x.rows; row += R) {
     alignas(64) float products[R][PANEL] = {};
     for (int column = 0; column < PANEL; column += TILE_VECTORS * W)
-      add_tile<BITS, R>(weights, levels, weights.scales + first_block * PANEL, x, row, products, column);
+      add_tile<FORMAT, R>(weights, x, panel, row, column, products);
     for (int r = 0; r < R; ++r) {
       float* __restrict line = out + std::size_t(row + r) * weights.outputs + first;
       for (int i = 0; i < count; ++i) line[i] = products[r][i] + weights.bias[first + i];
     }
   }
   if constexpr (R > 1)
-    if (row < x.rows) project_rows<BITS, R - 1>(weights, x, panel, row, out);
+    if (row < x.rows) project_rows<FORMAT, R - 1>(weights, x, panel, row, out);
 }
 
 inline void project_panel(const Weights& weights, const RoundedRows& x, int panel, float* out) {
-  (weights.bits == 8 ? project_rows<8, TILE_ROWS> : project_rows<4, TILE_ROWS>)(weights, x, panel, 0, out);
+  constexpr decltype(&project_rows<BYTES, 1>) BY_FORMAT[] = {
+      project_rows<NIBBLES, TILE_ROWS>, project_rows<BYTES, TILE_ROWS>, project_rows<PAIRED, TILE_ROWS>};
+  BY_FORMAT[weights.format](weights, x, panel, 0, out);
 }
 
 constexpr ProjectionKernel PROJECTION = {round_row, project_panel};

@@ -78,44 +78,6 @@ Bias bias_of(const et::EValue* value, const Queries& queries, int slots) {
   return {floats(value, tensor.numel()), tensor.sizes(), queries, slots};
 }
 
-// Rotary positions: turn each pair of channels (d, d + size / 2). turn: the cosines, then the sines.
-void rotate(const float* from, const float* turn, int size, float* to) {
-  const int half = size / 2;
-  for (int d = 0; d < half; ++d) {
-    const float a = from[d], b = from[d + half];
-    to[d] = a * turn[d] - b * turn[d + half];
-    to[d + half] = b * turn[d] + a * turn[d + half];
-  }
-}
-
-// Write the keys and values of qkv into the cache from slot first(row), and return its queries.
-// Rotated queries are kept in `out`, where each is read before its own result replaces it.
-template <class First>
-Queries append(const Queries& qkv, const float* rotation, const Cache& cache, First first,
-               float* out) {
-  const int size = cache.size, width = qkv.heads * size;
-  const auto one = [&](int index) {
-    const int row = index / qkv.tokens, token = index % qkv.tokens;
-    const float* from = qkv.at(row, token);
-    const float* turn = rotation ? rotation + std::size_t(index) * size : nullptr;
-    if (turn)
-      for (int d = 0; d < width; d += size)
-        rotate(from + d, turn, size, out + std::size_t(index) * width + d);
-    from += width;
-    for (int part = 0; part < 2; ++part)
-      for (int head = 0; head < cache.heads; ++head, from += size) {
-        float* to = cache.slot(part, row, head, first(row) + token);
-        if (turn && part == 0) rotate(from, turn, size, to);
-        else std::copy_n(from, size, to);
-      }
-  };
-  const int count = qkv.rows * qkv.tokens, batch = 32;
-  in_parallel((count + batch - 1) / batch, [&](int part) {
-    for (int index = part * batch; index < std::min(count, (part + 1) * batch); ++index) one(index);
-  });
-  return rotation ? Queries{out, qkv.rows, qkv.tokens, width, qkv.heads} : qkv;
-}
-
 Queries queries_of(const et::EValue* value, int heads) {
   const Tensor& x = value->toTensor();
   require(x.dim() == 3 && x.numel() > 0 && heads > 0, "wrong shape");
@@ -143,7 +105,7 @@ void attention(Arguments a) {
     }
   float* out = output(a[8], {qkv.rows, qkv.tokens, width});
   const float* rotation = floats(a[5], ssize_t(qkv.rows) * qkv.tokens * size);
-  const Queries queries = append(qkv, rotation, cache, [&](int) { return fixed; }, out);
+  const Queries queries = append(in_parallel, qkv, rotation, cache, [&](int) { return fixed; }, out);
   const Bias bias = bias_of(a[6], qkv, slots);
   if (!(a[7]->toBool() && INT16_KERNEL && size % HEAD_MULTIPLE == 0))
     return attend(in_parallel, queries, cache, bias,
@@ -168,20 +130,9 @@ void cached_attention(Arguments a) {
   const Queries qkv = queries_of(a[0], int(a[1]->toInt()));
   const et::EValue none;
   const Cache cache = bound_cache(a[2], a[3], qkv.rows, &none);
-  require(qkv.stride == (qkv.heads + 2 * cache.heads) * cache.size, "wrong shape");
-  const std::int64_t* slots = integers(a[4], qkv.rows * qkv.tokens);
-  const auto first = [&](int row) { return int(slots[row * qkv.tokens]); };
-  int used = 0;
-  for (int row = 0; row < qkv.rows; ++row) {
-    const std::int64_t slot = slots[row * qkv.tokens];
-    require(slot >= 0 && slot <= cache.capacity - qkv.tokens, "the tokens do not fit the cache");
-    used = std::max(used, first(row) + qkv.tokens);
-  }
-  const Bias bias = bias_of(a[6], qkv, used);
   float* out = output(a[7], {qkv.rows, qkv.tokens, qkv.heads * cache.size});
-  const float* rotation = floats(a[5], ssize_t(qkv.rows) * qkv.tokens * cache.size);
-  attend(in_parallel, append(qkv, rotation, cache, first, out), cache, bias,
-         [&](int row, int token) { return first(row) + token + 1; }, out);
+  attend_with_cache(in_parallel, qkv, floats(a[5], ssize_t(qkv.rows) * qkv.tokens * cache.size), cache,
+                    bias_of(a[6], qkv, 1), integers(a[4], qkv.rows * qkv.tokens), out);
 }
 
 // projected, keys, values, steps? -> nothing

@@ -50,26 +50,48 @@ Int8MemoryAttention <heads> (query, keys, values, steps, bias, lengths)
     )
 }}"""
 
-_ROW_PROJECTION = f"""
+_CACHED_ATTENTION = f"""
 <domain: "voxrt", opset_import: ["": {OPSET}, "com.microsoft": 1]>
-RowProjection <bits, shape> (x, panels, panel_scales, bias) => (projected) {{
-    first = Constant <value_ints = [0, 0]> ()
+CachedAttention <heads> (qkv, keys, values, slots) => (mixed, new_keys, new_values) {{
+    end = Constant <value_int = -1> ()
+    wide_last = Gather <axis = 1> (slots, end)
+    last = Cast <to = 6> (wide_last)
+    unit = Constant <value = int32 {{1}}> ()
+    counts = Add (last, unit)
+    longest = ReduceMax <keepdims = 0> (counts)
+    mixed, new_keys, new_values = com.microsoft.GroupQueryAttention <
+        num_heads: int = @heads, kv_num_heads: int = @heads
+    > (qkv, "", "", keys, values, last, longest)
+}}"""
+
+# The engine works these out once, as it loads.
+_PAIRED_WEIGHTS = """
+    corner = Constant <value_ints = [0, 0]> ()
     shape = Constant <value_ints: ints = @shape> ()
-    zero = Constant <value = uint8 {{128}}> ()
     by_input = Transpose <perm = [1, 2, 4, 0, 3]> (panels)
     padded = Flatten <axis = 3> (by_input)
-    unsigned = Slice (padded, first, shape)
-    flipped = BitwiseXor (unsigned, zero)
-    levels = Cast <to = 3> (flipped)
-    flat = Constant <value_ints = [-1]> ()
+    levels = Slice (padded, corner, shape)
+    last = Constant <value_ints = [-1]> ()
     start = Constant <value_ints = [0]> ()
     outputs = Shape (bias)
-    padded_scales = Reshape (panel_scales, flat)
-    scales = Slice (padded_scales, start, outputs)
+    padded_scales = Reshape (panel_scales, last)
+    scales = Slice (padded_scales, start, outputs)"""
 
+_TENSOR_PROJECTION = f"""
+<domain: "voxrt", opset_import: ["": {OPSET}, "com.microsoft": 1]>
+TensorProjection <bits, shape> (x, panels, panel_scales, bias, sums) => (projected) {{
+    {_PAIRED_WEIGHTS}
+    projected = com.microsoft.DynamicQuantizeMatMul (x, levels, scales, "", bias)
+}}"""
+
+_ROW_PROJECTION = f"""
+<domain: "voxrt", opset_import: ["": {OPSET}, "com.microsoft": 1]>
+RowProjection <bits, shape> (x, panels, panel_scales, bias, sums) => (projected) {{
+    {_PAIRED_WEIGHTS}
     step = Constant <value_float = {1 / 127}> ()
+    zero = Constant <value = uint8 {{128}}> ()
     magnitude = Abs (x)
-    peak = ReduceMax (magnitude, flat)
+    peak = ReduceMax (magnitude, last)
     # A row of zeros gives NaN here, which rounds to some integer and is multiplied by zero.
     share = Div (x, peak)
     rounded = QuantizeLinear (share, step, zero)
@@ -96,10 +118,19 @@ BlockProjection <bits, block_size, K, N, shape> (x, panels, panel_scales, bias) 
     > (x, levels, scales, "", "", bias)
 }}"""
 
+_FUNCTIONS = (
+    _INT16_ATTENTION,
+    _INT8_MEMORY_ATTENTION,
+    _CACHED_ATTENTION,
+    _TENSOR_PROJECTION,
+    _ROW_PROJECTION,
+    _BLOCK_PROJECTION,
+)
+
 
 def define_own_operators(model: ir.Model) -> None:
     used = {node.op_identifier() for node in model.graph}
-    for text in (_INT16_ATTENTION, _INT8_MEMORY_ATTENTION, _ROW_PROJECTION, _BLOCK_PROJECTION):
+    for text in _FUNCTIONS:
         function = ir.serde.deserialize_function(onnx.parser.parse_function(text))
         if function.identifier() in used:
             model.functions[function.identifier()] = function

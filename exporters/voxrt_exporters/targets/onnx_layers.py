@@ -1,16 +1,19 @@
 """The shared layers as ONNX Runtime's fused operators. These forms only trace; they do not run."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.onnx import ops
 
 from voxrt_exporters import attention, layers, quantized
-from voxrt_exporters.layers import frozen
+from voxrt_exporters.rounding import Scheme
 from voxrt_exporters.targets.onnx_functions import SOFTMAX_OUTPUT
 from voxrt_exporters.targets.onnx_panels import Panels
 from voxrt_exporters.targets.tracing import Forms
+
+Outputs: TypeAlias = Sequence[tuple[torch.dtype, Sequence[int]]]
 
 
 def _fused(
@@ -26,11 +29,18 @@ def _fused(
     )
 
 
+def _own(name: str, inputs: Sequence[Tensor], outputs: Outputs, heads: int) -> Sequence[Tensor]:
+    dtypes, shapes = zip(*outputs, strict=True)
+    return ops.symbolic_multi_out(
+        f"voxrt::{name}", inputs, {"heads": heads}, dtypes=dtypes, shapes=shapes, version=1
+    )
+
+
 def _attention(
     layer: attention.StatefulAttention,
     query: Tensor,
     lengths: Tensor,
-    outputs: Sequence[tuple[torch.dtype, Sequence[int]]],
+    outputs: Outputs,
     *,
     new: Sequence[Tensor | None],
     bias: Tensor | None = None,
@@ -52,7 +62,7 @@ def _attention(
     )
 
 
-def _like(*tensors: Tensor) -> list[tuple[torch.dtype, Sequence[int]]]:
+def _like(*tensors: Tensor) -> Outputs:
     return [(tensor.dtype, tensor.shape) for tensor in tensors]
 
 
@@ -71,14 +81,7 @@ class Attention(attention.Attention, _Rotating):
         inputs = [*self.split(qkv, rotation)]
         if self.suits_int16(qkv, rotation, bias):
             by_slot = qkv.new_zeros(1, inputs[1].shape[1]) if bias is None else bias[0, 0]
-            return ops.symbolic(
-                "voxrt::Int16Attention",
-                [*inputs, by_slot],
-                {"heads": self.heads},
-                dtype=qkv.dtype,
-                shape=inputs[0].shape,
-                version=1,
-            )
+            return _own("Int16Attention", [*inputs, by_slot], _like(inputs[0]), self.heads)[0]
         if bias is not None:
             inputs.append(bias.expand(-1, -1, qkv.shape[1], -1))
         settings = {"q_num_heads": self.heads, "kv_num_heads": self.heads}
@@ -91,13 +94,15 @@ class CachedAttention(attention.CachedAttention, _Rotating):
     def forward(
         self, qkv: Tensor, slots: Tensor, rotation: Tensor | None = None, bias: Tensor | None = None
     ) -> Tensor:
-        query, *new = (qkv, None, None) if rotation is None else self.split(qkv, rotation)
-        assert query is not None
         shape = (*qkv.shape[:2], self.heads * self.keys.info.head_size)
-        outputs = [(qkv.dtype, shape), *_like(self.keys.value, self.values.value)]
-        mixed, self.keys.value, self.values.value = _attention(
-            self, query, slots[:, -1] + 1, outputs, new=new, bias=bias
-        )
+        state = self.keys.value, self.values.value
+        outputs = [(qkv.dtype, shape), *_like(*state)]
+        if rotation is None and bias is None and self.heads == self.key_heads:
+            results = _own("CachedAttention", [qkv, *state, slots], outputs, self.heads)
+        else:
+            query, *new = self.split(qkv, rotation)
+            results = _attention(self, query, slots[:, -1] + 1, outputs, new=new, bias=bias)
+        mixed, self.keys.value, self.values.value = results
         return mixed
 
 
@@ -123,13 +128,11 @@ class Int8MemoryAttention(quantized.Int8MemoryAttention):
     def forward(self, query: Tensor, bias: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         same = query, self.keys.value, self.values.value
         weights_shape = (query.shape[0], self.heads, query.shape[1], bias.shape[3])
-        mixed, self.keys.value, self.values.value, weights = ops.symbolic_multi_out(
-            "voxrt::Int8MemoryAttention",
+        mixed, self.keys.value, self.values.value, weights = _own(
+            "Int8MemoryAttention",
             [*same, self.step, bias, lengths],
-            {"heads": self.heads},
-            dtypes=[*(x.dtype for x in same), query.dtype],
-            shapes=[*(x.shape for x in same), weights_shape],
-            version=1,
+            [*_like(*same), (query.dtype, weights_shape)],
+            self.heads,
         )
         return mixed, weights
 
@@ -160,19 +163,11 @@ class TiedVocabulary(layers.TiedVocabulary):
 
 class QuantizedLinear(quantized.QuantizedLinear):
     def pack(self) -> None:
-        if self.scheme.activations == "tensor":
-            self.levels, self.scale = frozen(self.levels.T.contiguous()), frozen(self.scale[:, 0])
-        else:
-            block = self.scheme.activation_block if self.scheme.activations == "block" else None
-            self.panels = Panels(self.levels, self.scale, self.bias, self.scheme.bits or 8, block)
-            del self.levels, self.scale, self.bias
+        self.panels = Panels(self.levels, self.scale, self.bias, self.scheme)
+        del self.levels, self.scale, self.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.prepare(x)
-        if self.scheme.activations != "tensor":
-            return self.panels.project(x)
-        inputs = [x, self.levels, self.scale, None, self.bias]
-        return _fused("DynamicQuantizeMatMul", inputs, (*x.shape[:-1], self.outputs))
+        return self.panels.project(self.prepare(x))
 
 
 class QuantizedVocabulary(QuantizedLinear, quantized.QuantizedVocabulary):
@@ -182,8 +177,9 @@ class QuantizedVocabulary(QuantizedLinear, quantized.QuantizedVocabulary):
 
 class RescoredVocabulary(quantized.RescoredVocabulary):
     def pack(self) -> None:
+        scheme = Scheme(bits=4, activations="block", activation_block=quantized.COARSE_BLOCK)
         levels = self.coarse[:, : self.inputs]
-        self.panels = Panels(levels, self.coarse_scale, None, 4, quantized.COARSE_BLOCK)
+        self.panels = Panels(levels, self.coarse_scale, None, scheme)
         del self.coarse, self.coarse_scale
 
     def coarse_logits(self, x: Tensor) -> Tensor:
