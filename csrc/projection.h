@@ -11,7 +11,7 @@
 namespace voxrt {
 
 constexpr int PANEL = 64;  // outputs whose weights lie together, so that they are read as one stream
-constexpr int MOST_WORDS = 1 << 14;  // in a block, whose sum must fit 32 bits
+constexpr int MOST_WORDS = 1 << 15;  // in a block, whose sum must fit 32 bits
 
 // Each product takes one signed and one unsigned byte. A word is four bytes of one output's levels.
 enum Format {

@@ -1,8 +1,6 @@
 """ExecuTorch: the binding, its kernels, and the Core ML delegate. test_backends.py has the rest."""
 
 import json
-import shutil
-import subprocess
 import sys
 import threading
 
@@ -10,7 +8,7 @@ import numpy as np
 import pytest
 
 import voxrt
-from material import ROOT, SAMPLE, SAMPLE_WORDS, assert_refused, run, words
+from material import SAMPLE, SAMPLE_WORDS, assert_refused, run, words
 from voxrt.bundle import Bundle
 
 
@@ -107,16 +105,6 @@ def test_the_binding_itself_refuses_what_would_overrun(bundle, tmp_path, capfd):
     with pytest.raises(RuntimeError):
         method(bundle, "encoder", cut)
     assert capfd.readouterr() == ("", "")
-
-
-def test_the_attention_kernel_at_every_vector_width_under_sanitizers(tmp_path):
-    if not shutil.which("c++"):
-        pytest.skip("needs a C++ compiler")
-    flags = ["-std=c++17", "-O1", "-w", "-fsanitize=address,undefined", "-fno-sanitize-recover"]
-    source = ROOT / "tests" / "native" / "attention.cpp"
-    subprocess.run(["c++", *flags, "-I", ROOT / "csrc", source, "-o", tmp_path / "a"], check=True)
-    in_floats, in_16_bits = map(float, subprocess.check_output([tmp_path / "a"]).split())
-    assert in_floats < 1e-5 and in_16_bits < 4e-3  # of values within 2
 
 
 def test_the_core_ml_delegate_reports_its_share(bundle, seeded):

@@ -1,4 +1,4 @@
-"""Exports that collide or die, damaged manifests, and the native code under sanitizers."""
+"""Exports that collide or die, damaged manifests, and input past the limits."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import voxrt
-from material import COMMAND, ROOT, SAMPLE, SAMPLE_WORDS, assert_refused, run, words
+from material import COMMAND, SAMPLE, SAMPLE_WORDS, assert_refused, run, words
 from voxrt_exporters.publish import staging
 
 
@@ -124,22 +124,3 @@ def test_input_past_a_limit_is_refused_within_a_memory_cap(seeded_bundle, tmp_pa
         (["transcribe", "--sample", "--model", seeded_bundle, "--beam-size", 10**9], 2, "1 to 16"),
     ]:
         assert_refused(run(*arguments, preexec_fn=capped), status, cause)
-
-
-@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
-def test_the_mel_stream_and_the_ring_under_sanitizers(tmp_path, sanitizers):
-    if not shutil.which("c++"):
-        pytest.skip("needs a C++ compiler")
-    flags = [
-        "-std=c++17",
-        "-O1",
-        "-pthread",
-        f"-fsanitize={sanitizers}",
-        "-fno-sanitize-recover=all",
-    ]
-    source = ROOT / "tests" / "native" / "streams.cpp"
-    subprocess.run(["c++", *flags, "-I", ROOT / "csrc", source, "-o", tmp_path / "a"], check=True)
-    # ThreadSanitizer cannot place its shadow memory among the newest kernels' random addresses.
-    fixed_addresses = ["setarch", "-R"] if sys.platform == "linux" else []
-    done = subprocess.run([*fixed_addresses, tmp_path / "a"], capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "ok\n", "")

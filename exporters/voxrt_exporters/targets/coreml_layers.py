@@ -39,7 +39,7 @@ class RMSNorm(layers.RMSNorm):
         floor = self.epsilon**0.5
         peak = x.abs().amax(-1, keepdim=True) + floor
         x, share = x / peak, floor / peak
-        return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + share * share) * self.weight
+        return torch.mul(x, ((x * x).mean(-1, keepdim=True) + share * share).rsqrt()) * self.weight
 
 
 class CachedAttention(attention.CachedAttention):

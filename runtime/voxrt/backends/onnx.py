@@ -41,8 +41,6 @@ class OnnxGraph:
         self._name = path.name
         settings = ort.SessionOptions()
         settings.intra_op_num_threads = options.threads - options.callers + 1
-        # Each graph's arena would keep the most that all its callers ever needed at once.
-        settings.enable_cpu_mem_arena = options.callers == 1
         settings.log_severity_level = FATAL_ONLY
         # The exporter has done the fusing. Higher levels add SkipLayerNormalization, which is
         # several times slower on the CPU than the two operators it replaces.

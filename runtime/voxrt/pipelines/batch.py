@@ -53,12 +53,10 @@ class Job:
 class Batch:
     """One decode loop, for one thread. A job's result does not depend on the others."""
 
-    def __init__(
-        self, recognizer: Recognizer, options: SpeechOptions, rows: int = BATCH_ROWS
-    ) -> None:
+    def __init__(self, recognizer: Recognizer, options: SpeechOptions) -> None:
         self._recognizer, self._options = recognizer, options
         self._context = recognizer.context(options.prompt)
-        self._cursor = recognizer.new_cursor(max(rows, options.beam_size))
+        self._cursor = recognizer.new_cursor(max(BATCH_ROWS, options.beam_size))
         self._retries: deque[Job] = deque()
         self._running: dict[Search, Job] = {}
 

@@ -11,9 +11,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from voxrt.pipelines.batch import Batch, Job
+from voxrt.pipelines.batch import BATCH_ROWS, Batch, Job
 
-LANES, LANE_ROWS = 2, 6
+LANES = 2
 FEWEST_JOBS = 6  # to pay for loading the graphs a second time
 LARGEST_BUNDLE_BYTES = 2**29  # a larger model has few gaps, and its second copy would be costly
 
@@ -44,7 +44,7 @@ def run_in_lanes(new_batch: Callable[[], Batch], jobs: Iterator[Job]) -> Iterato
     with ThreadPoolExecutor(LANES, "voxrt") as pool:
         try:
             while True:
-                if job := next(jobs, None) if len(waiting) < LANE_ROWS else None:
+                if job := next(jobs, None) if len(waiting) < BATCH_ROWS else None:
                     waiting.append(job)
                 elif not (lanes or waiting):
                     return

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from voxrt.audio.windows import Window
 from voxrt.errors import VoxrtError
 from voxrt.pipelines.batch import Batch, Job, Language
-from voxrt.pipelines.lanes import FEWEST_JOBS, LANE_ROWS, run_in_lanes
+from voxrt.pipelines.lanes import FEWEST_JOBS, run_in_lanes
 from voxrt.pipelines.language import LanguageEvidence
 from voxrt.pipelines.options import SpeechOptions
 from voxrt.pipelines.recognizer import Recognizer
@@ -73,7 +73,7 @@ def transcribers(
         many, jobs = len(first) == FEWEST_JOBS, itertools.chain(iter(first), jobs)
         del first  # so that they are freed once they are done
         if many and lane_recognizer:
-            yield from run_in_lanes(lambda: Batch(lane_recognizer(), options, LANE_ROWS), jobs)
+            yield from run_in_lanes(lambda: Batch(lane_recognizer(), options), jobs)
         else:
             yield from Batch(recognizer, options).run(lambda: next(jobs, None))
 
