@@ -127,6 +127,7 @@ def to_onnx(
 
 _BLOCKS = Scheme(bits=8, blocks=True, activations="block")
 _INT4 = replace(_BLOCKS, bits=4, int8_memory=True, rescoring=True, for_spiky=_BLOCKS)
+# "tensor" is the coarsest that may run: voxrt's own kernel rounds each row by itself.
 _INT8 = replace(_INT4, bits=8, blocks=False, activations="tensor", paired=True)
 # A step of a language model takes a fifth less time in blocks of 128 than of 32.
 _WIDE_BLOCKS = Scheme(bits=8, activations="block", activation_block=128)

@@ -14,8 +14,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from voxrt.pipelines.batch import BATCH_ROWS, Batch, Job
 
 LANES = 2
-FEWEST_JOBS = 6  # to pay for loading the graphs a second time
-LARGEST_BUNDLE_BYTES = 2**29  # a larger model has few gaps, and its second copy would be costly
+FEWEST_JOBS = 6  # fewer are done sooner by one batch that has all the threads
+LARGEST_BUNDLE_BYTES = 2**29  # a larger model has few gaps, and a second set of its buffers is costly
 
 
 def run_in_lanes(new_batch: Callable[[], Batch], jobs: Iterator[Job]) -> Iterator[None]:
