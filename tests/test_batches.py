@@ -1,7 +1,9 @@
 """Recordings that share batches, on one thread or two."""
 
+import gc
 import itertools
 import threading
+import weakref
 
 import pytest
 import soundfile
@@ -61,3 +63,20 @@ def test_a_failure_in_a_lane_is_raised_and_no_later_result_looks_whole(model, mo
     with pytest.raises(voxrt.VoxrtError, match="an earlier error"):
         second.result()
     assert not lanes()
+
+
+def test_a_cancel_frees_the_batches_without_a_garbage_collection(model, monkeypatch):
+    cancel, batches, judge = voxrt.Cancel(), [], Batch._judge
+
+    def judge_and_cancel(batch, *found):
+        batches.append(weakref.ref(batch))
+        judge(batch, *found)
+        cancel.set()
+
+    monkeypatch.setattr(Batch, "_judge", judge_and_cancel)
+    gc.disable()
+    try:
+        assert model.transcribe(LONG, cancel=cancel).cancelled
+        assert batches and not any(batch() for batch in batches) and not lanes()
+    finally:
+        gc.enable()

@@ -10,12 +10,16 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
+import voxrt.cancelling as cancelling
 from voxrt.pipelines.batch import BATCH_ROWS, Batch, Job
 
 LANES = 2
 FEWEST_JOBS = 6  # fewer are done sooner by one batch that has all the threads
-LARGEST_BUNDLE_BYTES = 2**29  # a larger model has few gaps, and a second set of its buffers is costly
+LARGEST_BUNDLE_BYTES = (
+    2**29
+)  # a larger model has few gaps, and a second set of its buffers is costly
 
 
 def run_in_lanes(new_batch: Callable[[], Batch], jobs: Iterator[Job]) -> Iterator[None]:
@@ -33,11 +37,13 @@ def run_in_lanes(new_batch: Callable[[], Batch], jobs: Iterator[Job]) -> Iterato
         return job
 
     def work() -> None:
-        for finished in new_batch().run(next_job) if waiting else ():
-            if stopped.is_set():
-                return
-            if finished:
-                news.put(None)
+        # Kept in the future, the exception would hold this batch until a garbage collection.
+        with suppress(cancelling.Cancelled):
+            for finished in new_batch().run(next_job) if waiting else ():
+                if stopped.is_set():
+                    return
+                if finished:
+                    news.put(None)
 
     # A lane ends once it has nothing to do, so none is left waiting if the caller walks away.
     lanes: set[Future[None]] = set()
@@ -55,6 +61,7 @@ def run_in_lanes(new_batch: Callable[[], Batch], jobs: Iterator[Job]) -> Iterato
                 elif (not job or not news.empty()) and (ended := news.get()):
                     lanes.remove(ended)
                     ended.result()
+                    cancelling.check()
                 yield
         finally:
             stopped.set()
