@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     status, *results = describe_parity(bundle.manifest.parity)
     for line in (f"Parity {status}", *(f"  {result}" for result in results)):
         note(line)
-    note(f"Wrote {megabytes(bundle.size)}:")
+    note(f"Wrote {megabytes(bundle.size)}.")
     print(bundle.folder)
     return DONE
 
