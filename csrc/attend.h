@@ -143,6 +143,24 @@ void attend_with_cache(Parallel in_parallel, const Queries& qkv, const float* ro
          [&](int row, int token) { return first(row) + token + 1; }, out);
 }
 
+// Write keys and values, which lie side by side in `source`, from slot 0.
+template <class Parallel>
+void store_memory(Parallel in_parallel, const Queries& source, const Cache& cache) {
+  const int size = cache.size;
+  require(source.tokens <= cache.capacity && source.stride == 2 * cache.heads * size, "wrong shape");
+  in_parallel(source.rows * source.tokens, [&](int index) {
+    const int row = index / source.tokens, token = index % source.tokens;
+    const float* from = source.at(row, token);
+    for (int part = 0; part < 2; ++part)
+      for (int head = 0; head < cache.heads; ++head, from += size) {
+        const Slots slot = cache.slots(part, row, head, token);
+        void* to = const_cast<void*>(slot.data);
+        if (slot.steps) KERNELS.round(from, slot.steps, size, static_cast<std::int8_t*>(to));
+        else std::copy_n(from, size, static_cast<float*>(to));
+      }
+  });
+}
+
 // Each row attends to its first lengths[row] slots. weights: [rows, heads, tokens, bias.slots].
 template <class Parallel>
 void attend_to_memory(Parallel in_parallel, const Queries& query, const Cache& cache,

@@ -11,6 +11,7 @@ namespace voxrt {
 
 constexpr int MAX_LANES = 48;  // three of the widest vectors
 constexpr int HEAD_MULTIPLE = 8;
+constexpr float SHIFTER = 12582912.f;  // 1.5 * 2^23: adding it rounds to an integer
 
 // One head's keys or values: [slots, head_size], in float, or in int8 with a step for each channel.
 struct Slots {
@@ -41,6 +42,7 @@ struct Kernels {
   int lanes;  // the most that one tile may have
   void (*rms_norm)(const float* x, const float* weight, int width, float epsilon, float* out);
   void (*gate)(const float* x, int width, float* out);
+  void (*round)(const float* x, const float* steps, int width, std::int8_t* levels);
 };
 
 // The same source is compiled for each instruction set, with W floats to a vector.

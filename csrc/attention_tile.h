@@ -17,8 +17,7 @@ inline Vec larger(const Vec& a, const Vec& b) {
 
 // e^x for x <= 0, to float precision. Tiny results are 0, since denormal products are slow.
 inline Vec decay(const Vec& x) {
-  const float shifter = 12582912.f;  // 1.5 * 2^23: adding it rounds to an integer
-  const Vec shifted = x * 1.44269504f + shifter, n = shifted - shifter;
+  const Vec shifted = x * 1.44269504f + SHIFTER, n = shifted - SHIFTER;
   const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts
   const Vec tail = ((r * (1.f / 720) + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6;
   const Vec series = ((tail * r + 0.5f) * r + 1.f) * r + 1.f;

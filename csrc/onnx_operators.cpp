@@ -14,8 +14,7 @@ extern "C" __declspec(dllexport) void* RegisterCustomOps(void*, const void*) { r
 #include <vector>
 
 #include "attend.h"
-#include "int16_attention.h"
-#include "projection.h"
+#include "int8.h"
 
 namespace {
 
@@ -23,8 +22,7 @@ using namespace voxrt;
 using Shape = std::vector<std::int64_t>;
 
 const ort::Api* api;
-const HeadKernel INT16_KERNEL = int16_kernel();
-const std::vector<ProjectionKernel> PROJECTIONS = projection_kernels();
+const std::vector<Int8Kernels> INT8_KERNELS = int8_kernels();
 
 void check(ort::Status* status) {
   if (!status) return;
@@ -59,7 +57,7 @@ struct Call {
 
   // A rank of 0 allows any other.
   template <class Element>
-  Tensor<Element> input(std::size_t index, std::size_t rank) const {
+  Tensor<Element> input(std::size_t index, std::size_t rank, int shortest = 1) const {
     void *value, *info;
     std::size_t found;
     check(api->call<ort::KernelContext_GetInput>(context, index, &value));
@@ -68,7 +66,7 @@ struct Call {
     Shape shape(found);
     check(api->call<ort::GetDimensions>(info, shape.data(), found));
     api->call<ort::ReleaseTensorTypeAndShapeInfo>(info);
-    const auto usable = [](std::int64_t size) { return 0 < size && size < 1 << 30; };
+    const auto usable = [&](std::int64_t size) { return shortest <= size && size < 1 << 30; };
     require(rank ? found == rank : found > 0, "wrong shapes");
     require(std::all_of(shape.begin(), shape.end(), usable), "wrong shapes");
     return {data_of<Element>(value), shape};
@@ -104,30 +102,41 @@ struct Call {
   }
 };
 
-// query [B, Q, W], keys and values [B, T, W], bias [1, T] -> [B, Q, W]
-struct Int16Attention {
-  static constexpr const char* NAME = "Int16Attention";
+// qkv [B, T, 3 * W], fixed keys and values [1, G, W], bias [1, G + T] -> [B, T, W]
+struct Int8Attention {
+  static constexpr const char* NAME = "Int8Attention";
   static constexpr const char* SETTING = "heads";
   static constexpr int INPUTS[] = {ort::FLOAT, ort::FLOAT, ort::FLOAT, ort::FLOAT};
   static constexpr int OUTPUTS[] = {ort::FLOAT};
 
   static void run(const Call& call) {
-    const int heads = call.setting;
-    const auto query = call.input<float>(0, 3), keys = call.input<float>(1, 3);
-    const auto values = call.input<float>(2, 3), bias = call.input<float>(3, 2);
-    const std::int64_t rows = query.shape[0], tokens = query.shape[1], width = query.shape[2];
-    const std::int64_t slots = keys.shape[1], size = width / heads;
-    require(keys.shape == Shape{rows, slots, size * heads} && values.shape == keys.shape &&
-                keys.shape[2] == width && bias.shape == Shape{1, slots} && size % HEAD_MULTIPLE == 0,
+    const auto qkv = call.input<float>(0, 3), keys = call.input<float>(1, 3, 0);
+    const auto values = call.input<float>(2, 3, 0), bias = call.input<float>(3, 2);
+    const int rows = qkv.shape[0], tokens = qkv.shape[1], stride = qkv.shape[2], fixed = keys.shape[1];
+    require(keys.shape == Shape{1, fixed, stride / 3} && values.shape == keys.shape &&
+                bias.shape == Shape{1, fixed + tokens},
             "wrong shapes");
-    float* out = call.output<float>(0, query.shape);
-    call(rows * heads, [&](int index) {
-      const std::size_t row = index / heads, first = index % heads * size, stride = width;
-      const std::size_t own = row * tokens * width + first, held = row * slots * width + first;
-      INT16_KERNEL({{query.data + own, stride}, {keys.data + held, stride},
-                    {values.data + held, stride}, bias.data, int(tokens), int(slots), int(size),
-                    out + own, stride});
-    });
+    attend_in_int8(call, INT8_KERNELS.back().head, {qkv.data, rows, tokens, stride, call.setting},
+                   {keys.data, values.data}, fixed, bias.data,
+                   call.output<float>(0, {rows, tokens, stride / 3}));
+  }
+};
+
+// Keys and values side by side [B, T, 2 * W], their steps [2 * W] -> each of them [B, H, T, D]
+struct Int8Memory {
+  static constexpr const char* NAME = "Int8Memory";
+  static constexpr const char* SETTING = "heads";
+  static constexpr int INPUTS[] = {ort::FLOAT, ort::FLOAT};
+  static constexpr int OUTPUTS[] = {ort::INT8, ort::INT8};
+
+  static void run(const Call& call) {
+    const auto both = call.input<float>(0, 3), steps = call.input<float>(1, 1);
+    const int heads = call.setting, rows = both.shape[0], slots = both.shape[1], width = both.shape[2];
+    const Shape shape{rows, heads, slots, width / 2 / heads};
+    require(steps.shape[0] == width, "wrong shapes");
+    store_memory(call, {both.data, rows, slots, width, heads},
+                 {{call.output<char>(0, shape), call.output<char>(1, shape)}, heads, slots,
+                  int(shape[3]), steps.data});
   }
 };
 
@@ -181,23 +190,26 @@ struct CachedAttention {
   }
 };
 
-// x [..., K], then levels, scales, a bias [N] and any sums, as projection.h has them -> [..., N]
-void run_projection(const Call& call, Format format) {
+// x [..., K], then levels, scales, a bias [N], any sums and any GELU's scales, as projection.h has
+// them -> [..., N]
+void run_projection(const Call& call, Format format, bool gelu = false) {
   auto x = call.input<float>(0, 0);
   const auto levels = call.input<std::uint8_t>(1, 5);
   const auto scales = call.input<float>(2, 3), bias = call.input<float>(3, 1);
   const auto sums = format == PAIRED ? call.input<std::int32_t>(4, 3) : Tensor<std::int32_t>{};
+  const auto active = gelu ? call.input<float>(5, 1) : Tensor<float>{};
   const int blocks = levels.shape[1], words = levels.shape[2], inputs = x.shape.back();
-  const Weights weights{format, levels.data, scales.data, bias.data,         sums.data,
-                        blocks, words,       inputs,      int(bias.shape[0])};
+  const Weights weights{format, levels.data, scales.data, bias.data,          sums.data,
+                        blocks, words,       inputs,      int(bias.shape[0]), active.data};
   const std::size_t rows = count_of(x.shape) / inputs;
   require(words <= MOST_WORDS && blocks == (inputs - 1) / weights.block() + 1 && rows < 1 << 30 &&
               levels.shape == Shape{weights.panels(), blocks, words, PANEL, 4} &&
               scales.shape == Shape{weights.panels(), blocks, PANEL} &&
-              (format != PAIRED || sums.shape == scales.shape),
+              (format != PAIRED || sums.shape == scales.shape) && (!gelu || active.shape[0] == inputs),
           "wrong shapes");
   x.shape.back() = weights.outputs;
-  project(call, PROJECTIONS.back(), weights, x.data, int(rows), call.output<float>(0, x.shape));
+  project(call, INT8_KERNELS.back().projection, weights, x.data, int(rows),
+          call.output<float>(0, x.shape));
 }
 
 struct BlockProjection {
@@ -219,6 +231,13 @@ struct RowProjection : BlockProjection {
 // For many rows, which may share one step where the engine's own operator stands in.
 struct TensorProjection : RowProjection {
   static constexpr const char* NAME = "TensorProjection";
+};
+
+struct GeluTensorProjection : BlockProjection {
+  static constexpr const char* NAME = "GeluTensorProjection";
+  static constexpr int INPUTS[] = {ort::FLOAT, ort::INT8, ort::FLOAT, ort::FLOAT, ort::INT32, ort::FLOAT};
+
+  static void run(const Call& call) { run_projection(call, PAIRED, true); }
 };
 
 template <class Own>
@@ -256,11 +275,14 @@ void* new_domain(const ort::ApiBase* base) {
   check(api->call<ort::CreateCustomOpDomain>("voxrt", &domain));
   add<CachedAttention>(domain);
   add<Int8MemoryAttention>(domain);
-  if (INT16_KERNEL) add<Int16Attention>(domain);
-  if (PROJECTIONS.empty()) return domain;
+  add<Int8Memory>(domain);
+  if (INT8_KERNELS.empty()) return domain;
+  add<Int8Attention>(domain);
   add<BlockProjection>(domain);
   add<RowProjection>(domain);
-  if (!has_matrix_unit()) add<TensorProjection>(domain);
+  if (has_matrix_unit()) return domain;
+  add<TensorProjection>(domain);
+  add<GeluTensorProjection>(domain);
   return domain;
 }
 

@@ -27,6 +27,7 @@ struct Weights {
   const float* bias;           // [outputs]
   const std::int32_t* sums;    // [panels, PANEL], of each output's levels if they are PAIRED
   int blocks, words, inputs, outputs;
+  const float* gelu_scales = nullptr;  // [inputs]: if given, the input is gelu(x) times these
 
   int block() const { return words * (format == NIBBLES ? 8 : 4); }
   int panels() const { return (outputs + PANEL - 1) / PANEL; }
@@ -62,96 +63,6 @@ void project(Parallel in_parallel, const ProjectionKernel& kernel, const Weights
       kernel.round_row(weights, x + std::size_t(row) * weights.inputs, row, rounded);
   });
   in_parallel(weights.panels(), [&](int panel) { kernel.panel(weights, rounded, panel, out); });
-}
-
-}  // namespace voxrt
-
-#ifdef __x86_64__
-#include <cpuid.h>
-#include <immintrin.h>
-
-#include "attention.h"
-
-#define VOXRT_UNROLL _Pragma("GCC unroll 8")
-
-namespace voxrt {
-
-// dot(sum, u, s) adds to each 32-bit lane four products of unsigned u and signed s.
-// A tile's sums fit the registers. BYTE_ZERO is what dot<BYTES> leaves of the levels' zero.
-VOXRT_TARGET("avx2,fma")
-namespace avx2 {
-constexpr int TILE_ROWS = 4, TILE_VECTORS = 2, BYTE_ZERO = 0;
-template <Format FORMAT>
-inline Ints dot(const Ints& sum, const Ints& unsigned_bytes, const Ints& signed_bytes) {
-  __m256i u = (__m256i)unsigned_bytes, s = (__m256i)signed_bytes;
-  if (FORMAT == BYTES) {  // pairs are added in 16 bits, which only hold the magnitudes
-    u = _mm256_xor_si256(u, _mm256_set1_epi8(-128));
-    s = _mm256_sign_epi8(s, u);
-    u = _mm256_abs_epi8(u);
-  }
-  Ints total = sum + (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16(u, s), _mm256_set1_epi16(1));
-  asm("" : "+x"(total));  // or GCC puts the sums off, and runs out of registers
-  return total;
-}
-#include "projection_panel.h"
-}  // namespace avx2
-
-#if __has_include(<avxvnniintrin.h>)
-#define VOXRT_AVX_VNNI
-namespace avx_vnni {
-using avx2::Ints, avx2::Vec, avx2::W;
-constexpr int TILE_ROWS = 6, TILE_VECTORS = 2, BYTE_ZERO = 128;
-template <Format>
-inline Ints dot(Ints sum, const Ints& u, const Ints& s) {
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(u), "x"(s));
-  return sum;
-}
-#include "projection_panel.h"
-}  // namespace avx_vnni
-#endif
-VOXRT_END_TARGET
-
-VOXRT_TARGET("avx512vnni,avx512bw,avx512f,avx2,fma")
-namespace avx512 {
-constexpr int TILE_ROWS = 6, TILE_VECTORS = 4, BYTE_ZERO = 128;
-template <Format>
-inline Ints dot(Ints sum, const Ints& u, const Ints& s) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(u), "v"(s));  // GCC 12's intrinsic copies the sum
-  return sum;
-}
-#include "projection_panel.h"
-}  // namespace avx512
-VOXRT_END_TARGET
-
-}  // namespace voxrt
-#endif
-
-namespace voxrt {
-
-// Those that this CPU can run, the fastest last.
-inline std::vector<ProjectionKernel> projection_kernels() {
-  std::vector<ProjectionKernel> found;
-#ifdef __x86_64__
-  __builtin_cpu_init();
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
-  found.push_back(avx2::PROJECTION);
-#ifdef VOXRT_AVX_VNNI
-  unsigned a, b, c, d;
-  if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1) found.push_back(avx_vnni::PROJECTION);
-#endif
-  if (__builtin_cpu_supports("avx512vnni")) found.push_back(avx512::PROJECTION);
-#endif
-  return found;
-}
-
-// Whether the CPU has AMX, with which an engine multiplies many rows faster than these kernels do.
-inline bool has_matrix_unit() {
-#ifdef __x86_64__
-  unsigned a, b, c, d;
-  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && d >> 25 & 1;
-#else
-  return false;
-#endif
 }
 
 }  // namespace voxrt

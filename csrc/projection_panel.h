@@ -1,29 +1,54 @@
-// The arithmetic of a projection. projection.h includes this once for each instruction set.
+// The arithmetic of a projection. int8.h includes this once for each instruction set.
 
 constexpr int WORD_BYTES = 4 * PANEL;
 constexpr int READ_AHEAD = 16 * WORD_BYTES;
 
+// The low byte of the nearest integer.
+inline std::int8_t nearest(float x) {
+  std::int32_t bits;
+  x += SHIFTER;
+  std::memcpy(&bits, &x, 4);
+  return std::int8_t(bits);
+}
+
+// The largest magnitude. They are compared as integers, among which NaN is the largest and lives on.
+inline float peak_of(const float* values, int count) {
+  std::int32_t largest = 0, bits;
+  for (int i = 0; i < count; ++i) {
+    std::memcpy(&bits, values + i, 4);
+    largest = std::max(largest, bits & INT32_MAX);
+  }
+  float peak;
+  std::memcpy(&peak, &largest, 4);
+  return peak;
+}
+
+// By the normal distribution's tail in Abramowitz and Stegun, 26.2.19, which is within 1.5e-7.
+inline float gelu(float x) {
+  const float a = std::abs(x), high = ((5.3830e-6f * a + 4.88906e-5f) * a + 3.80036e-5f) * a;
+  float tail = (((high + 3.2776263e-3f) * a + 2.11410061e-2f) * a + 4.98673470e-2f) * a + 1;
+  tail *= tail, tail *= tail, tail *= tail, tail *= tail;
+  return (x + a - a / tail) / 2;
+}
+
 inline void round_row(const Weights& weights, const float* x, int row, RoundedRows& rounded) {
+  if (const float* __restrict scales = weights.gelu_scales) {
+    thread_local std::vector<float> kept;
+    kept.resize(weights.inputs);
+    float* __restrict active = kept.data();
+    for (int i = 0, count = weights.inputs; i < count; ++i) active[i] = gelu(x[i]) * scales[i];
+    x = active;
+  }
   const int block = weights.block();
-  const float shifter = 12582912.f + (weights.format == PAIRED) * 128;  // as in decay
+  const float zero = weights.format == PAIRED ? 128 : 0;
   for (int b = 0; b < weights.blocks; ++b) {
     const std::size_t place = std::size_t(row) * weights.blocks + b;
     const int count = std::min(block, weights.inputs - b * block);
     const float* __restrict values = x + b * block;
     std::int8_t* __restrict levels = &rounded.levels[place * block];
-    std::int32_t largest = 0, sum = 0, bits;
-    for (int i = 0; i < count; ++i) {  // as integers, among which NaN is the largest and so lives on
-      std::memcpy(&bits, values + i, 4);
-      largest = std::max(largest, bits & INT32_MAX);
-    }
-    float peak;
-    std::memcpy(&peak, &largest, 4);
-    const float step = std::max(peak, 1e-12f) / 127, times = 1 / step;
-    for (int i = 0; i < count; ++i) {
-      const float shifted = values[i] * times + shifter;
-      std::memcpy(&bits, &shifted, 4);
-      sum += levels[i] = std::int8_t(bits);
-    }
+    const float step = std::max(peak_of(values, count), 1e-12f) / 127, times = 1 / step;
+    std::int32_t sum = 0;
+    for (int i = 0; i < count; ++i) sum += levels[i] = nearest(values[i] * times + zero);
     rounded.steps[place] = step;
     rounded.sums[place] = sum;
     for (int i = 0; weights.format == NIBBLES && i < block; i += 8) {  // for the low halves, then the high
@@ -82,6 +107,9 @@ inline void project_rows(const Weights& weights, const RoundedRows& x, int panel
   const int first = panel * PANEL, count = std::min(PANEL, weights.outputs - first);
   for (; row + R <= x.rows; row += R) {
     alignas(64) float products[R][PANEL] = {};
+    for (int r = 0; r < R; ++r)  // the lines lie too far apart for the CPU to foresee
+      for (int i = 0; i < count; i += 16)
+        __builtin_prefetch(out + std::size_t(row + r) * weights.outputs + first + i, 1);
     for (int column = 0; column < PANEL; column += TILE_VECTORS * W)
       add_tile<FORMAT, R>(weights, x, panel, row, column, products);
     for (int r = 0; r < R; ++r) {

@@ -25,4 +25,13 @@ inline void gate(const float* x, int width, float* out) {
   for (; d < width; ++d) out[d] = gated(Vec{} + x[d], Vec{} + x[width + d])[0];
 }
 
-constexpr Kernels KERNELS = {run, 3 * W, rms_norm, gate};
+inline void round_to_steps(const float* x, const float* steps, int width, std::int8_t* __restrict levels) {
+  for (int d = 0; d < width; ++d) {
+    // Written so that it vectorises, and so that NaN lands inside the range.
+    float level = x[d] / steps[d] + 128.5f;
+    level = level > 0.f ? level : 0.f;
+    levels[d] = std::int8_t(int(level < 255.f ? level : 255.f) - 128);
+  }
+}
+
+constexpr Kernels KERNELS = {run, 3 * W, rms_norm, gate, round_to_steps};

@@ -3,7 +3,6 @@
 import platform
 
 import numpy as np
-import onnx
 import onnx_ir
 import pytest
 import torch
@@ -15,6 +14,7 @@ from voxrt.backends import EngineOptions
 from voxrt.backends.onnx import OnnxGraph, ort
 from voxrt_exporters.rounding import Scheme, restore, round_weights
 from voxrt_exporters.targets.onnx import to_onnx
+from voxrt_exporters.targets.onnx_functions import define_own_operators
 from voxrt_exporters.targets.onnx_panels import Panels
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernel is for x86")
@@ -35,7 +35,8 @@ def test_a_bundle_gives_the_same_without_the_operators(seeded_bundle, monkeypatc
     monkeypatch.setattr(ort.SessionOptions, "register_custom_ops_library", lambda *_: None)
     others, *standard = results()
     assert operators - others >= {
-        "Int16Attention",
+        "Int8Attention",
+        "Int8Memory",
         "Int8MemoryAttention",
         "CachedAttention",
         "RowProjection",
@@ -45,22 +46,33 @@ def test_a_bundle_gives_the_same_without_the_operators(seeded_bundle, monkeypatc
         assert np.abs(found - expected).mean() < 0.03 * np.abs(expected).mean()
 
 
-def test_the_operator_takes_batches_and_refuses_bad_shapes(tmp_path):
+@pytest.mark.parametrize("fixed", [0, 6])
+def test_attention_takes_batches_and_refuses_bad_shapes(fixed, tmp_path, monkeypatch):
     text = """<ir_version: 10, opset_import: ["": 23, "voxrt": 1]>
-    graph (float[?,?,?] q, float[?,?,?] k, float[?,?,?] v, float[?,?] b) => (float[?,?,?] y) {
-        y = voxrt.Int16Attention <heads = 2> (q, k, v, b)
+    graph (float[?,?,?] x, float[?,?,?] k, float[?,?,?] v, float[?,?] b) => (float[?,?,?] y) {
+        y = voxrt.Int8Attention <heads = 2> (x, k, v, b)
     }"""
-    onnx.save(onnx.parser.parse_model(text), tmp_path / "graph.onnx")
-    graph = OnnxGraph(tmp_path / "graph.onnx", EngineOptions(threads=2))
-    q, k, v = np.random.default_rng(0).standard_normal((3, 3, 70, 2, 8), np.float32)
-    weights = np.exp(np.einsum("bqhd,bthd->bhqt", q, k) / 8**0.5)
+    model = onnx_ir.from_onnx_text(text)
+    define_own_operators(model)
+    onnx_ir.save(model, path := tmp_path / "graph.onnx")
+    q, k, v = np.random.default_rng(0).standard_normal((3, 3, fixed + 70, 2, 8), np.float32)
+    k[:, :fixed], v[:, :fixed] = k[0, :fixed], v[0, :fixed]
+    weights = np.exp(np.einsum("bqhd,bthd->bhqt", q[:, fixed:], k) / 8**0.5)
     expected = np.einsum("bhqt,bthd->bqhd", weights / weights.sum(-1, keepdims=True), v)
-    inputs = {name: x.reshape(3, 70, 16) for name, x in zip("qkv", (q, k, v), strict=True)}
-    inputs["b"] = np.zeros((1, 70), np.float32)
-    np.testing.assert_allclose(graph.run(inputs)["y"], expected.reshape(3, 70, 16), atol=2e-3)
-    for name in "kvb":
+    inputs = {
+        "x": np.concatenate([q, k, v], axis=2)[:, fixed:].reshape(3, 70, 48).copy(),
+        "k": k[0, :fixed].reshape(1, fixed, 16),
+        "v": v[0, :fixed].reshape(1, fixed, 16),
+        "b": np.zeros((1, fixed + 70), np.float32),
+    }
+    own = OnnxGraph(path, EngineOptions(threads=2))
+    monkeypatch.setattr(ort.SessionOptions, "register_custom_ops_library", lambda *_: None)
+    for graph, limit in (own, 0.05), (OnnxGraph(path, EngineOptions(threads=2)), 1e-5):
+        found = graph.run(inputs)["y"]
+        np.testing.assert_allclose(found, expected.reshape(3, 70, 16), atol=limit)
+    for name in inputs:
         with pytest.raises(BackendError, match="wrong shapes"):
-            graph.run(inputs | {name: inputs[name][:, :5].copy()})
+            own.run(inputs | {name: inputs[name][..., :5].copy()})
 
 
 SCHEMES = [
@@ -94,3 +106,20 @@ def test_a_projection_of_odd_sizes_and_what_stands_in_for_it(scheme, tmp_path, m
         x[1, 2, 3] = torch.nan
         unknown = np.isnan(own.run({"x": x.numpy()})["y"])
         assert unknown[1, 2].all() and unknown.sum() == 70
+
+
+def test_a_projection_with_its_gelu_and_what_stands_in_for_it(tmp_path, monkeypatch):
+    # Each input passes straight through, so that an error in the GELU cannot hide in a sum.
+    levels, scale = round_weights(torch.eye(150), SCHEMES[0])
+    times = torch.linspace(0.5, 1, 150)
+    panels = Panels(levels, scale, None, SCHEMES[0]).eval()
+    panels.forward = lambda x: panels.project(x, times)
+    x = torch.linspace(-6, 1, 150)[None]
+    x[0, 0] = -1e4
+    onnx_ir.save(to_onnx(panels, (x,), {}, ["x"], ["y"]), path := tmp_path / "graph.onnx")
+    own = OnnxGraph(path, EngineOptions(threads=2))
+    monkeypatch.setattr(ort.SessionOptions, "register_custom_ops_library", lambda *_: None)
+    expected = torch.nn.functional.gelu(x) * times
+    for graph in (own, OnnxGraph(path, EngineOptions(threads=2))):
+        found = graph.run({"x": x.numpy()})["y"]
+        np.testing.assert_allclose(found, expected, atol=float(expected.max()) / 250)

@@ -28,8 +28,10 @@ def test_the_mel_stream_and_the_ring(tmp_path, sanitizers):
 
 
 def test_attention_at_every_vector_width(tmp_path):
-    in_floats, in_16_bits = map(float, output_of("attention", tmp_path))
-    assert in_floats < 1e-5 and in_16_bits < 4e-3  # of values within 2
+    in_floats, in_bytes, mean_in_bytes = map(float, output_of("attention", tmp_path))
+    assert in_floats < 1e-5
+    # A value's channel spans 4, in 254 levels. Rounded scores lose more where two keys nearly tie.
+    assert mean_in_bytes < 4 / 254 and in_bytes < 8 * 4 / 254
 
 
 def test_projections_with_every_instruction_set_of_this_cpu(tmp_path):

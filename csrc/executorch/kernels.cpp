@@ -9,7 +9,7 @@
 #include <stdexcept>
 
 #include "../attend.h"
-#include "../int16_attention.h"
+#include "../int8.h"
 
 // The wheel exports its thread pool, but ships no header for it.
 struct pthreadpool;
@@ -39,7 +39,7 @@ using executorch::aten::Tensor;
 using Arguments = et::Span<et::EValue*>;
 using Shape = std::initializer_list<executorch::aten::SizesType>;
 
-const HeadKernel INT16_KERNEL = int16_kernel();
+const std::vector<Int8Kernels> INT8_KERNELS = int8_kernels();
 
 constexpr auto in_parallel = [](std::size_t count, auto task) {
   pthreadpool_parallelize_1d(
@@ -84,13 +84,18 @@ Queries queries_of(const et::EValue* value, int heads) {
   return {floats(value, x.numel()), int(x.size(0)), int(x.size(1)), int(x.size(2)), heads};
 }
 
-// qkv, heads, causal, fixed_keys?, fixed_values?, rotation?, bias?, int16 -> out
+// qkv, heads, causal, fixed_keys?, fixed_values?, rotation?, bias?, int8 -> out
 void attention(Arguments a) {
   const Queries qkv = queries_of(a[0], int(a[1]->toInt()));
   const bool causal = a[2]->toBool();
   const int width = qkv.stride / 3, size = width / qkv.heads;
   const int fixed = a[3]->isNone() ? 0 : int(a[3]->toTensor().numel() / width);
   const int slots = fixed + qkv.tokens;
+  const float* const fixed_parts[] = {floats(a[3], fixed * width), floats(a[4], fixed * width)};
+  const Bias bias = bias_of(a[6], qkv, slots);
+  float* out = output(a[8], {qkv.rows, qkv.tokens, width});
+  if (a[7]->toBool() && !INT8_KERNELS.empty())
+    return attend_in_int8(in_parallel, INT8_KERNELS.back().head, qkv, fixed_parts, fixed, bias.data, out);
   // Each head's keys lie far apart in qkv, and are read many times, so they are gathered first.
   const std::size_t count = std::size_t(qkv.rows) * slots * width;
   const std::unique_ptr<float[]> gathered(new float[2 * count]);
@@ -98,25 +103,15 @@ void attention(Arguments a) {
                     qkv.heads, slots, size};
   for (int part = 0; part < 2; ++part)
     for (int row = 0; row < qkv.rows; ++row) {
-      const float* from = floats(a[3 + part], fixed * width);
+      const float* from = fixed_parts[part];
       for (int slot = 0; slot < fixed; ++slot)
         for (int head = 0; head < qkv.heads; ++head, from += size)
           std::copy_n(from, size, cache.slot(part, row, head, slot));
     }
-  float* out = output(a[8], {qkv.rows, qkv.tokens, width});
   const float* rotation = floats(a[5], ssize_t(qkv.rows) * qkv.tokens * size);
   const Queries queries = append(in_parallel, qkv, rotation, cache, [&](int) { return fixed; }, out);
-  const Bias bias = bias_of(a[6], qkv, slots);
-  if (!(a[7]->toBool() && INT16_KERNEL && size % HEAD_MULTIPLE == 0))
-    return attend(in_parallel, queries, cache, bias,
-                  [&](int, int token) { return causal ? fixed + token + 1 : slots; }, out);
-  in_parallel(qkv.rows * qkv.heads, [&](int index) {
-    const int row = index / qkv.heads, head = index % qkv.heads;
-    const auto held = [&](int part) { return Strided{cache.slot(part, row, head, 0), std::size_t(size)}; };
-    INT16_KERNEL({{queries.at(row, 0) + head * size, std::size_t(queries.stride)}, held(0), held(1),
-                  bias.at(row, head, 0), qkv.tokens, slots, size,
-                  out + std::size_t(row) * qkv.tokens * width + head * size, std::size_t(width)});
-  });
+  attend(in_parallel, queries, cache, bias,
+         [&](int, int token) { return causal ? fixed + token + 1 : slots; }, out);
 }
 
 const std::int64_t* integers(const et::EValue* value, ssize_t count) {
@@ -138,27 +133,7 @@ void cached_attention(Arguments a) {
 // projected, keys, values, steps? -> nothing
 void store(Arguments a) {
   const Queries source = queries_of(a[0], 1);
-  const Cache cache = bound_cache(a[1], a[2], source.rows, a[3]);
-  const int size = cache.size;
-  require(source.tokens <= cache.capacity && source.stride == 2 * cache.heads * size, "wrong shape");
-  in_parallel(source.rows * 2 * cache.heads, [&](int index) {
-    const int row = index / (2 * cache.heads), part = index / cache.heads % 2;
-    const Slots to = cache.slots(part, row, index % cache.heads);
-    for (int token = 0; token < source.tokens; ++token) {
-      const float* __restrict from = source.at(row, token) + index % (2 * cache.heads) * size;
-      if (!to.steps) {
-        std::copy_n(from, size, static_cast<float*>(const_cast<void*>(to.data)) + token * size);
-        continue;
-      }
-      auto* __restrict levels = static_cast<std::int8_t*>(const_cast<void*>(to.data)) + token * size;
-      for (int d = 0; d < size; ++d) {
-        // Written so that it vectorises, and so that NaN lands inside the range.
-        float level = from[d] / to.steps[d] + 128.5f;
-        level = level > 0.f ? level : 0.f;
-        levels[d] = std::int8_t(int(level < 255.f ? level : 255.f) - 128);
-      }
-    }
-  });
+  store_memory(in_parallel, source, bound_cache(a[1], a[2], source.rows, a[3]));
 }
 
 // query, keys, values, steps?, bias, lengths -> out, weights

@@ -93,8 +93,8 @@ class Attention(SelfAttention):
         keys, values = (split_heads(x, self.heads) for x in others)
         return attend(query, keys, values, bias, causal=self.causal)
 
-    def suits_int16(self, qkv: Tensor, rotation: Tensor | None, bias: Tensor | None) -> bool:
-        """Whether csrc/int16_attention.h may run it. Its rounding is too slight to model here."""
+    def suits_int8(self, qkv: Tensor, rotation: Tensor | None, bias: Tensor | None) -> bool:
+        """Whether csrc/int8_attention.h may run it. Its rounding is too slight to model here."""
         by_slot = bias is None or (isinstance(bias.shape[2], int) and bias.shape[:3] == (1, 1, 1))
         whole_vectors = qkv.shape[2] // 3 % (8 * self.heads) == 0
         return self.quantized and not self.causal and rotation is None and by_slot and whole_vectors

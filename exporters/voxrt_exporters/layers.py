@@ -19,9 +19,10 @@ def frozen(tensor: Tensor) -> nn.Parameter:
 
 
 class Linear(nn.Module):
-    """A projection, with the norm that feeds only it, so that a target can fold one into the other.
+    """A projection.
 
     weight: [out, in]. It may still be on disk.
+    norm: a norm or an activation that feeds only it, so that a target can fold that in.
     exact: keep it in float, because it is small or sensitive.
     spiky: its input has outliers that calibration may never see.
     """

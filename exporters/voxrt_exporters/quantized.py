@@ -202,11 +202,9 @@ class Int8MemoryAttention(MemoryAttention):
             frozen(part.reshape(1, self.heads, 1, -1).clone()) for part in step.chunk(2)
         )
 
-    def round(self, projected: Tensor) -> Tensor:
-        return (projected / self.step).round().clamp(-128, 127).to(torch.int8)
-
     def fill(self, encoded: Tensor) -> None:
-        self.store(self.round(self.projection(encoded)))
+        levels = (self.projection(encoded) / self.step).round().clamp(-128, 127)
+        self.store(levels.to(torch.int8))
 
     def stored(self, frames: int) -> tuple[Tensor, Tensor]:
         keys, values = super().stored(frames)

@@ -1,7 +1,6 @@
 // Prints the attention kernel's worst error against plain arithmetic, over seeded shapes.
-// Then the same for the 16-bit kernel.
-#include "attention.h"
-#include "int16_attention.h"
+// Then the same for the 8-bit kernels: the worst error, and the worst mean error of a case.
+#include "int8.h"
 
 #include <cmath>
 #include <cstdio>
@@ -73,6 +72,11 @@ double worst_error(const Kernels& kernel) {
   std::vector<float> normed(width), gated(width);
   kernel.rms_norm(x.data(), weight.data(), width, 0.1f, normed.data());
   kernel.gate(x.data(), width, gated.data());
+  std::vector<std::int8_t> rounded(width);
+  const std::vector<float> fine(width, 1 / 99.7f);
+  kernel.round(x.data(), fine.data(), width, rounded.data());
+  for (int d = 0; d < width; ++d)
+    if (std::abs(rounded[d] - std::clamp(x[d] * 99.7, -128., 127.)) > 0.501) worst = 1e9;
   double power = 0;
   for (int d = 0; d < width; ++d) power += x[d] * x[d] / width;
   for (int d = 0; d < width; ++d) {
@@ -83,45 +87,60 @@ double worst_error(const Kernels& kernel) {
 }
 
 // peak: of the queries. A large one makes the attention sharp, and 0 spreads it evenly.
-double worst_error(HeadKernel kernel, float peak) {
-  const int size = 8 * pick(1, 17), slots = pick(1, 200), tokens = pick(1, 90);
-  const std::size_t stride = size + pick(0, 3);
-  std::vector<float> queries = noise(tokens * stride), keys = noise(slots * stride);
-  std::vector<float> values = noise(slots * stride), bias = noise(slots), out(tokens * stride);
-  for (float& x : queries) x *= peak / 2;
-  if (peak == 0) std::fill(values.begin(), values.end(), 2.f);  // the largest sums there can be
+void note_errors(HeadKernel kernel, float peak, double& worst, double& worst_mean) {
+  const int size = 8 * pick(1, 17), heads = pick(1, 2), width = size * heads, tokens = pick(1, 90);
+  const int fixed = pick(0, 1) * pick(1, 70), slots = fixed + tokens, rows = pick(1, 2);
+  std::vector<float> qkv = noise(rows * tokens * 3 * width), bias = noise(slots);
+  std::vector<float> held[] = {noise(fixed * width), noise(fixed * width)}, out(rows * tokens * width);
+  const auto at = [&](int part, int row, int slot) {
+    return slot < fixed ? &held[part - 1][slot * width]
+                        : &qkv[((row * tokens + slot - fixed) * 3 + part) * width];
+  };
+  // Channels differ widely in centre and in range, as real ones do.
+  for (int row = 0; row < rows; ++row)
+    for (int slot = row ? fixed : 0; slot < slots; ++slot)
+      for (int d = 0; d < width; ++d) {
+        const float range = d % 5 ? 1 : 20;
+        if (slot >= fixed) at(0, row, slot)[d] *= peak / 2 / range;
+        at(1, row, slot)[d] = at(1, row, slot)[d] * range + d % 3 * 30;
+        float& value = at(2, row, slot)[d];
+        value = (peak || slot == 0 ? value : 2) + d % 4 * 10;  // 2 gives the largest sums
+      }
   std::fill_n(bias.begin(), pick(0, slots - 1), -1e4f);
   const bool biased = peak > 0 && pick(0, 1);
-  kernel({{queries.data(), stride}, {keys.data(), stride}, {values.data(), stride},
-          biased ? bias.data() : nullptr, tokens, slots, size, out.data(), stride});
-  double worst = 0;
-  for (int q = 0; q < tokens; ++q) {
+  const auto in_turn = [](int count, auto task) {
+    for (int index = 0; index < count; ++index) task(index);
+  };
+  attend_in_int8(in_turn, kernel, {qkv.data(), rows, tokens, 3 * width, heads},
+                 {held[0].data(), held[1].data()}, fixed, biased ? bias.data() : nullptr, out.data());
+  double mean = 0;
+  for (std::size_t first = 0; first < out.size(); first += size) {
+    const int row = first / width / tokens, token = first / width % tokens, head = first % width;
     std::vector<double> mixed(size);
     double total = 0;
     for (int t = 0; t < slots; ++t) {
       double score = 0;
-      for (int d = 0; d < size; ++d) score += queries[q * stride + d] * keys[t * stride + d];
+      for (int d = head; d < head + size; ++d)
+        score += at(0, row, fixed + token)[d] * (at(1, row, t)[d] - d % 3 * 30);
       const double share = std::exp(score / std::sqrt(size) + biased * bias[t]);
       total += share;
-      for (int d = 0; d < size; ++d) mixed[d] += share * values[t * stride + d];
+      for (int d = 0; d < size; ++d) mixed[d] += share * at(2, row, t)[head + d];
     }
     for (int d = 0; d < size; ++d) {
-      const double error = std::abs(out[q * stride + d] - mixed[d] / total);
+      const double error = std::abs(out[first + d] - mixed[d] / total);
       worst = std::isfinite(error) ? std::max(worst, error) : 1e9;
+      mean += error / out.size();
     }
   }
-  return worst;
+  worst_mean = std::max(worst_mean, mean);
 }
 
 int main() {
-  double worst = 0, rounded = 0;
+  double worst = 0, rounded = 0, rounded_mean = 0;
   for (const Kernels& kernel : {baseline::KERNELS, widest::KERNELS, best_kernels()})
     for (int round = 0; round < 150; ++round) worst = std::max(worst, worst_error(kernel));
-#ifdef __x86_64__
-  if (int16_kernel())
-    for (const HeadKernel kernel : {HeadKernel(avx2::attend_head), int16_kernel()})
-      for (int round = 0; round < 45; ++round)
-        rounded = std::max(rounded, worst_error(kernel, round % 3 * 4.f));
-#endif
-  std::printf("%g %g\n", worst, rounded);
+  for (const Int8Kernels& kernels : int8_kernels())
+    for (int round = 0; round < 30; ++round)
+      note_errors(kernels.head, round % 3 * 2.f, rounded, rounded_mean);
+  std::printf("%g %g %g\n", worst, rounded, rounded_mean);
 }

@@ -1,6 +1,6 @@
 // Prints how many projection kernels this CPU has, and their worst error against plain arithmetic,
 // over seeded shapes in every format.
-#include "projection.h"
+#include "int8.h"
 
 #include <cmath>
 #include <cstdio>
@@ -64,9 +64,9 @@ double worst_error(const ProjectionKernel& kernel, Format format, bool extreme) 
 
 int main() {
   double worst = 0;
-  for (const ProjectionKernel& kernel : projection_kernels())
+  for (const Int8Kernels& kernels : int8_kernels())
     for (const Format format : {NIBBLES, BYTES, PAIRED})
       for (int round = 0; round < 40; ++round)
-        worst = std::max(worst, worst_error(kernel, format, round % 4 == 0));
-  std::printf("%zu %g\n", projection_kernels().size(), worst);
+        worst = std::max(worst, worst_error(kernels.projection, format, round % 4 == 0));
+  std::printf("%zu %g\n", int8_kernels().size(), worst);
 }

@@ -17,7 +17,7 @@ MEL_FRAMES_PER_FRAME = 2
 
 def _feed_forward(layer: Any) -> nn.Module:
     widening = linear(layer.fc1, norm=layer.final_layer_norm)
-    return nn.Sequential(widening, nn.GELU(), linear(layer.fc2))
+    return nn.Sequential(widening, linear(layer.fc2, norm=nn.GELU()))
 
 
 class EncoderBlock(nn.Module):

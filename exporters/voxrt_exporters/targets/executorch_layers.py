@@ -31,7 +31,7 @@ def _declare(name: str, arguments: str, results: str, shapes: object) -> None:
 _declare(
     "attention",
     "Tensor qkv, int heads, bool causal, Tensor? fixed_keys, Tensor? fixed_values, "
-    "Tensor? rotation, Tensor? bias, bool int16",
+    "Tensor? rotation, Tensor? bias, bool int8",
     "o",
     lambda qkv, *_: qkv.new_empty(*qkv.shape[:2], qkv.shape[2] // 3),
 )
@@ -83,8 +83,8 @@ class Attention(attention.Attention):
         self, qkv: Tensor, rotation: Tensor | None = None, bias: Tensor | None = None
     ) -> Tensor:
         fixed = self.fixed_keys, self.fixed_values
-        int16 = self.suits_int16(qkv, rotation, bias)
-        mixed: Tensor = _own.attention(qkv, self.heads, self.causal, *fixed, rotation, bias, int16)
+        int8 = self.suits_int8(qkv, rotation, bias)
+        mixed: Tensor = _own.attention(qkv, self.heads, self.causal, *fixed, rotation, bias, int8)
         return mixed
 
 

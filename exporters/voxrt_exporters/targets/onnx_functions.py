@@ -8,9 +8,17 @@ OPSET = 23  # the first with Attention
 SOFTMAX_OUTPUT = 2  # GroupQueryAttention's qk_output
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level
 
-_INT16_ATTENTION = f"""
+_INT8_ATTENTION = f"""
 <domain: "voxrt", opset_import: ["": {OPSET}]>
-Int16Attention <heads> (query, keys, values, bias) => (mixed) {{
+Int8Attention <heads> (qkv, fixed_keys, fixed_values, bias) => (mixed) {{
+    query, own_keys, own_values = Split <axis = 2, num_outputs = 3> (qkv)
+    rows = Shape <end = 1> (qkv)
+    ones = Constant <value_ints = [1, 1]> ()
+    times = Concat <axis = 0> (rows, ones)
+    first_keys = Tile (fixed_keys, times)
+    first_values = Tile (fixed_values, times)
+    keys = Concat <axis = 1> (first_keys, own_keys)
+    values = Concat <axis = 1> (first_values, own_values)
     tokens = Shape <start = 1, end = 2> (query)
     slots = Shape <start = 1> (bias)
     shape = Concat <axis = 0> (tokens, slots)
@@ -18,6 +26,19 @@ Int16Attention <heads> (query, keys, values, bias) => (mixed) {{
     mixed = Attention <q_num_heads: int = @heads, kv_num_heads: int = @heads> (
         query, keys, values, mask
     )
+}}"""
+
+_INT8_MEMORY = f"""
+<domain: "voxrt", opset_import: ["": {OPSET}]>
+Int8Memory <heads, shape> (both, steps) => (keys, values) {{
+    one = Constant <value_float = 1.0> ()
+    zero = Constant <value = int8 {{0}}> ()
+    shape = Constant <value_ints: ints = @shape> ()
+    scaled = Div (both, steps)
+    levels = QuantizeLinear (scaled, one, zero)
+    by_slot = Reshape (levels, shape)
+    by_head = Transpose <perm = [0, 2, 1, 3]> (by_slot)
+    keys, values = Split <axis = 1, num_outputs = 2> (by_head)
 }}"""
 
 _INT8_MEMORY_ATTENTION = f"""
@@ -84,6 +105,15 @@ TensorProjection <bits, shape> (x, panels, panel_scales, bias, sums) => (project
     projected = com.microsoft.DynamicQuantizeMatMul (x, levels, scales, "", bias)
 }}"""
 
+_GELU_TENSOR_PROJECTION = f"""
+<domain: "voxrt", opset_import: ["": {OPSET}, "com.microsoft": 1]>
+GeluTensorProjection <bits, shape> (x, panels, panel_scales, bias, sums, times) => (projected) {{
+    {_PAIRED_WEIGHTS}
+    active = Gelu (x)
+    scaled = Mul (active, times)
+    projected = com.microsoft.DynamicQuantizeMatMul (scaled, levels, scales, "", bias)
+}}"""
+
 _ROW_PROJECTION = f"""
 <domain: "voxrt", opset_import: ["": {OPSET}, "com.microsoft": 1]>
 RowProjection <bits, shape> (x, panels, panel_scales, bias, sums) => (projected) {{
@@ -119,10 +149,12 @@ BlockProjection <bits, block_size, K, N, shape> (x, panels, panel_scales, bias) 
 }}"""
 
 _FUNCTIONS = (
-    _INT16_ATTENTION,
+    _INT8_ATTENTION,
+    _INT8_MEMORY,
     _INT8_MEMORY_ATTENTION,
     _CACHED_ATTENTION,
     _TENSOR_PROJECTION,
+    _GELU_TENSOR_PROJECTION,
     _ROW_PROJECTION,
     _BLOCK_PROJECTION,
 )

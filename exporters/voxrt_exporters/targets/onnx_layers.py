@@ -29,10 +29,12 @@ def _fused(
     )
 
 
-def _own(name: str, inputs: Sequence[Tensor], outputs: Outputs, heads: int) -> Sequence[Tensor]:
+def _own(
+    name: str, inputs: Sequence[Tensor], outputs: Outputs, heads: int, **more: list[int]
+) -> Sequence[Tensor]:
     dtypes, shapes = zip(*outputs, strict=True)
     return ops.symbolic_multi_out(
-        f"voxrt::{name}", inputs, {"heads": heads}, dtypes=dtypes, shapes=shapes, version=1
+        f"voxrt::{name}", inputs, {"heads": heads, **more}, dtypes=dtypes, shapes=shapes, version=1
     )
 
 
@@ -78,10 +80,14 @@ class Attention(attention.Attention, _Rotating):
     def forward(
         self, qkv: Tensor, rotation: Tensor | None = None, bias: Tensor | None = None
     ) -> Tensor:
+        if self.suits_int8(qkv, rotation, bias):
+            rows, tokens, width = *qkv.shape[:2], qkv.shape[2] // 3
+            none = qkv.new_zeros(1, 0, width)
+            fixed = [none if x is None else x for x in (self.fixed_keys, self.fixed_values)]
+            by_slot = qkv.new_zeros(1, fixed[0].shape[1] + tokens) if bias is None else bias[0, 0]
+            outputs = [(qkv.dtype, (rows, tokens, width))]
+            return _own("Int8Attention", [qkv, *fixed, by_slot], outputs, self.heads)[0]
         inputs = [*self.split(qkv, rotation)]
-        if self.suits_int16(qkv, rotation, bias):
-            by_slot = qkv.new_zeros(1, inputs[1].shape[1]) if bias is None else bias[0, 0]
-            return _own("Int16Attention", [*inputs, by_slot], _like(inputs[0]), self.heads)[0]
         if bias is not None:
             inputs.append(bias.expand(-1, -1, qkv.shape[1], -1))
         settings = {"q_num_heads": self.heads, "kv_num_heads": self.heads}
@@ -136,9 +142,12 @@ class Int8MemoryAttention(quantized.Int8MemoryAttention):
         )
         return mixed, weights
 
-    def round(self, projected: Tensor) -> Tensor:
-        inputs = [projected / self.step, torch.tensor(1.0), torch.tensor(0, dtype=torch.int8)]
-        return ops.symbolic("QuantizeLinear", inputs, dtype=torch.int8, shape=projected.shape)
+    def fill(self, encoded: Tensor) -> None:
+        size, inputs = self.keys.info.head_size, [self.projection(encoded), self.step]
+        outputs = [(torch.int8, (1, self.heads, encoded.shape[1], size))] * 2
+        self.keys.value, self.values.value = _own(
+            "Int8Memory", inputs, outputs, self.heads, shape=[0, 0, -1, size]
+        )
 
 
 class SiLU(nn.SiLU):
@@ -167,6 +176,8 @@ class QuantizedLinear(quantized.QuantizedLinear):
         del self.levels, self.scale, self.bias
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(self.norm, nn.GELU) and self.scheme.activations == "tensor":
+            return self.panels.project(x, self.input_scale)
         return self.panels.project(self.prepare(x))
 
 

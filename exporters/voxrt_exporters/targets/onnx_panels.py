@@ -27,7 +27,7 @@ class Panels(nn.Module):
     def __init__(self, levels: Tensor, scale: Tensor, bias: Tensor | None, scheme: Scheme) -> None:
         super().__init__()
         self.outputs, self.inputs = levels.shape
-        self._operator = f"voxrt::{scheme.activations.title()}Projection"
+        self._operator = f"{scheme.activations.title()}Projection"
         # The kernel needs only `bits`. The rest is for the operators that stand in for it.
         self._settings: dict[str, Any] = {"bits": scheme.bits}
         self.sums: Tensor | None = None
@@ -49,12 +49,12 @@ class Panels(nn.Module):
         self.scale = _by_block(scale.expand(packed.shape[:2]))
         self.bias = frozen(torch.zeros(self.outputs) if bias is None else bias)
 
-    def project(self, x: Tensor) -> Tensor:
-        inputs = [y for y in (x, self.levels, self.scale, self.bias, self.sums) if y is not None]
-        shape = (*x.shape[:-1], self.outputs)
-        return ops.symbolic(
-            self._operator, inputs, self._settings, dtype=x.dtype, shape=shape, version=1
-        )
+    def project(self, x: Tensor, gelu_scales: Tensor | None = None) -> Tensor:
+        """gelu_scales: for a scheme by tensor, project gelu(x) times these."""
+        given = x, self.levels, self.scale, self.bias, self.sums, gelu_scales
+        name = f"voxrt::{'' if gelu_scales is None else 'Gelu'}{self._operator}"
+        inputs, shape = [y for y in given if y is not None], (*x.shape[:-1], self.outputs)
+        return ops.symbolic(name, inputs, self._settings, dtype=x.dtype, shape=shape, version=1)
 
     def rows(self, outputs: Tensor) -> Tensor:
         """The weights of some outputs, if they have 8 bits, so that a tied table is stored once."""
