@@ -80,3 +80,19 @@ def test_a_cancel_frees_the_batches_without_a_garbage_collection(model, monkeypa
         assert batches and not any(batch() for batch in batches) and not lanes()
     finally:
         gc.enable()
+
+
+def test_clips_share_one_state_and_leave_no_trace_in_it(model, monkeypatch):
+    expected = voxrt.load(model.bundle.folder).transcribe(LIGHTS, word_times=True)
+    model, made = voxrt.load(model.bundle.folder), []
+    new_state = model.backend.new_state
+    monkeypatch.setattr(model.backend, "new_state", lambda n: made.append(n) or new_state(n))
+    model.transcribe(LIBRARY)
+    assert model.transcribe(LIGHTS, word_times=True) == expected and len(made) == 1
+
+    model.transcribe(LIGHTS, beam_size=2)  # which makes it too large to keep
+    monkeypatch.setattr(Batch, "_judge", None)
+    for count in (2, 3):  # nor is it kept after a failure
+        with pytest.raises(TypeError):
+            model.transcribe(LIGHTS)
+        assert len(made) == count

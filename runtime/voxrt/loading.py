@@ -72,14 +72,14 @@ def _pipelines(bundle: Bundle, backend: Backend, options: EngineOptions) -> list
             info.tokens.check(int(graphs["decoder"].outputs["logits"].shape[-1]))
             capacity = graphs["decoder"].axes[schema.STEP_AXIS]
             recognizer = Recognizer(info, backend, capacity, bundle.path)
-            vad = _vad(bundle, info.vad)
+            vad = _vad(bundle, info.vad, options)
             speech = WindowedSpeech(recognizer, vad, _lane_opener(bundle, options))
             one_language = len(info.tokens.languages) == 1
             return [speech] if one_language else [speech, PromptedScorer(recognizer, vad)]
         case schema.FrameSynchronousSpeech():
             return [SynchronousSpeech(synchronous.FrameModel(info, backend, bundle.path))]
         case schema.LanguageIdentification():
-            return [ClassifierScorer(info, backend, _vad(bundle, info.vad))]
+            return [ClassifierScorer(info, backend, _vad(bundle, info.vad, options))]
         case schema.Embedding():
             return [Embedder(info, backend, bundle.path)]
         case schema.TextGeneration(text, frequencies):
@@ -107,11 +107,11 @@ def _lane_opener(bundle: Bundle, options: EngineOptions) -> Callable[[], Backend
     return partial(open_backend, bundle, replace(options, callers=lanes.LANES))
 
 
-def _vad(bundle: Bundle, info: schema.VadInfo) -> VadGraph:
+def _vad(bundle: Bundle, info: schema.VadInfo, options: EngineOptions) -> VadGraph:
     """The voice detector is tiny, and the same for every target."""
     from voxrt.backends.onnx import OnnxGraph
 
-    return OnnxGraph(bundle.path(info.file), EngineOptions(threads=1)).run
+    return OnnxGraph(bundle.path(info.file), EngineOptions(threads=min(options.threads, 2))).run
 
 
 def default_threads() -> int:

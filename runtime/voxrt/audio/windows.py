@@ -90,9 +90,12 @@ class Window:
 class WindowCutter:
     """The windows do not depend on how the frames were split between calls."""
 
-    def __init__(self, detector: VoiceDetector, rate: int, longest_s: float) -> None:
+    def __init__(
+        self, detector: VoiceDetector, rate: int, longest_s: float, pad_s: float = PAD_S
+    ) -> None:
         self._detector, empty = detector, detector.no_frames()
         self._held = Window(empty, 0.0, empty.samples.shape[1] / rate)
+        self._pad_s = pad_s
         self._longest_s = min(longest_s, CUT_RANGE_S[1] + SHORTEST_TAIL_S)
 
     def hear(self, samples: Floats) -> Iterator[Window]:
@@ -109,7 +112,7 @@ class WindowCutter:
 
     def _next_stop(self, last: bool) -> int | None:
         """Drop leading non-speech. Then give the end of the first window, if it is known."""
-        pad, longest = self._held.count(PAD_S), self._held.count(self._longest_s)
+        pad, longest = self._held.count(self._pad_s), self._held.count(self._longest_s)
         runs = self._held.speech_runs(LONG_PAUSE_S)
         skipped = max(int(runs[0, 0] if len(runs) else len(self._held.frames)) - pad, 0)
         held = self._held = self._held.part(skipped)

@@ -42,6 +42,10 @@ class Cursor:
         self.positions = np.zeros(rows, np.int64)
         self._memories: dict[int, Memory] = {}
 
+    @property
+    def rows_used(self) -> int:
+        return len(self._memories)
+
     def start(self, row: int, memory: Memory) -> None:
         """Empty a row and have it attend to `memory`."""
         self.positions[row] = 0

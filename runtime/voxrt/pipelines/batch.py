@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from voxrt.audio.windows import Window
-from voxrt.decoding.cursor import Memory
+from voxrt.decoding.cursor import Cursor, Memory
 from voxrt.decoding.loop import decode_steps
 from voxrt.decoding.search import Search
 from voxrt.pipelines.language import LanguageEvidence
@@ -56,7 +56,6 @@ class Batch:
     def __init__(self, recognizer: Recognizer, options: SpeechOptions) -> None:
         self._recognizer, self._options = recognizer, options
         self._context = recognizer.context(options.prompt)
-        self._cursor = recognizer.new_cursor(max(BATCH_ROWS, options.beam_size))
         self._retries: deque[Job] = deque()
         self._running: dict[Search, Job] = {}
 
@@ -66,12 +65,14 @@ class Batch:
 
         def next_search(row: int) -> Search | None:
             job = self._retries.popleft() if self._retries else next_job()
-            return self._start(job, row) if job else None
+            return self._start(job, cursor, row) if job else None
 
-        for finished in decode_steps(self._cursor, next_search, beam_size=self._options.beam_size):
-            for search in finished:
-                self._judge(self._running.pop(search), search)
-            yield bool(finished)
+        beam_size = self._options.beam_size
+        with self._recognizer.lent_cursor(max(BATCH_ROWS, beam_size)) as cursor:
+            for finished in decode_steps(cursor, next_search, beam_size=beam_size):
+                for search in finished:
+                    self._judge(self._running.pop(search), search)
+                yield bool(finished)
 
     def _encode(self, job: Job) -> Memory:
         if job.memory is None:
@@ -80,12 +81,12 @@ class Batch:
             job.memory = self._recognizer.encode(log_mel, full=full)
         return job.memory
 
-    def _settle(self, language: Language, row: int) -> str:
+    def _settle(self, language: Language, cursor: Cursor, row: int) -> str:
         with language.turn:
             while language.unheard and not language.evidence.settled:
                 job = language.unheard.popleft()
                 language.evidence = self._recognizer.weigh_language(
-                    self._cursor,
+                    cursor,
                     self._encode(job),
                     job.window,
                     language.evidence,
@@ -95,7 +96,7 @@ class Batch:
             language.unheard.clear()
             return language.evidence.best
 
-    def _start(self, job: Job, row: int) -> Search:
+    def _start(self, job: Job, cursor: Cursor, row: int) -> Search:
         options = self._options
         if (retry := len(job.readings)) >= 2:
             temperature = max(FALLBACK_TEMPERATURES[retry - 2], options.temperature)
@@ -104,7 +105,7 @@ class Batch:
             )
         search = self._recognizer.search(
             self._encode(job),
-            self._settle(job.language, row),
+            self._settle(job.language, cursor, row),
             options,
             # A prompt can itself set off a loop, so the later retries go without.
             context=self._context if retry < 3 else (),

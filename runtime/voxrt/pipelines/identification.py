@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 WINDOW_S, TIMELINE_WINDOW_S = 15.0, 8.0
 MAX_WINDOWS = 8
 """Of a long recording, between half this many and this many are judged, evenly spread."""
+_PAD_S = 1.0  # around speech; with half as much, more close calls on short clips go wrong
 _SURE_S = 0.3  # of unmistakable speech, or half of a single word, tells a window from music
 _SURE = 0.9  # in a timeline, one window less sure than this does not interrupt another language
 
@@ -43,7 +44,7 @@ class LanguageScorer(ABC):
         """For each language, of a window of speech."""
 
     def cutter(self, longest_s: float) -> WindowCutter:
-        return WindowCutter(VoiceDetector(*self._vad), self.sample_rate, longest_s)
+        return WindowCutter(VoiceDetector(*self._vad), self.sample_rate, longest_s, _PAD_S)
 
 
 class ClassifierScorer(LanguageScorer):

@@ -2,7 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +37,7 @@ _USUAL = SpeechOptions()
 
 
 class Recognizer:
-    """Immutable, and shared by every stream of a model."""
+    """Shared by every stream of a model."""
 
     def __init__(
         self,
@@ -61,6 +63,7 @@ class Recognizer:
             ):
                 raise ValueError(f"{padding.file} does not fit the window")
         self._backend = backend
+        self._spare: dict[int, Cursor] = {}  # by their rows
         hop_s = info.front_end.hop_samples / info.front_end.sample_rate
         self.frame_s = hop_s * info.window.mel_frames_per_frame
         self.window_s = self.frame_s * info.window.frames
@@ -68,11 +71,22 @@ class Recognizer:
     def on(self, backend: Backend) -> "Recognizer":
         """The same, on another backend for its graphs."""
         twin = copy.copy(self)
-        twin._backend = backend
+        twin._backend, twin._spare = backend, {}
         return twin
 
     def new_cursor(self, rows: int) -> Cursor:
         return Cursor(self._backend.new_state(rows), rows, self.capacity)
+
+    @contextmanager
+    def lent_cursor(self, rows: int) -> Iterator[Cursor]:
+        """Fresh memory would cost a short clip 4% of its time. So a cursor is kept for the next,
+        unless it has used enough rows to be large, or a failure may have left NaN in it."""
+        cursor = self._spare.pop(rows, None) or self.new_cursor(rows)
+        try:
+            yield cursor
+        finally:
+            if cursor.rows_used <= 1 and not isinstance(sys.exception(), Exception):
+                self._spare[rows] = cursor
 
     def check(self, options: SpeechOptions) -> LanguageEvidence:
         """Refuse options that this model cannot follow. Returns the languages still open."""

@@ -84,6 +84,7 @@ class PromptedScorer(LanguageScorer):
         )
 
     def _logits(self, log_mel: Floats, *, full: bool) -> Floats:
-        cursor, memory = self._recognizer.new_cursor(1), self._recognizer.encode(log_mel, full=full)
-        logits: Floats = self._recognizer.language_logits(cursor, memory)[self._tokens]
+        memory = self._recognizer.encode(log_mel, full=full)
+        with self._recognizer.lent_cursor(1) as cursor:
+            logits: Floats = self._recognizer.language_logits(cursor, memory)[self._tokens]
         return logits
