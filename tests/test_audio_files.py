@@ -137,7 +137,8 @@ def test_a_truncated_file_is_read_and_then_named(tmp_path, kind):
         data = wav_bytes(format=kind)
     else:
         codec = {"mp3": "mp3", "m4a": "aac"}.get(kind, "libopus")
-        data = encode(tmp_path / f"a.{kind}", codec, movflags="faststart").read_bytes()
+        options = {"movflags": "faststart"} if kind == "m4a" else {}
+        data = encode(tmp_path / f"a.{kind}", codec, **options).read_bytes()
     samples, error = drain(files.open_path(saved(tmp_path, data[: len(data) * 3 // 4])))
     assert 0.6 < len(samples) / len(RIVER) < 0.85
     assert "damaged after" in str(error)

@@ -1,5 +1,6 @@
 """Compressed audio and the sound of video files, through FFmpeg. Local data only."""
 
+import io
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -23,12 +24,17 @@ _MAX_GAP_S = 3600.0  # a longer jump in the timestamps is a new clock, not silen
 class _Unnamed:
     """Hides a file's name, so that FFmpeg judges it by content and not by its extension."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, head: bytes) -> None:
         self.seekable = file.seekable
-        self.read = getattr(file, "read1", file.read)  # on a pipe, what has arrived so far
+        self._read = getattr(file, "read1", file.read)  # on a pipe, what has arrived so far
+        self._head = io.BytesIO(b"" if file.seekable() else head)
         if file.seekable():
+            file.seek(-len(head), io.SEEK_CUR)
             self._file = file
             self.seek, self.tell = self._seek, file.tell
+
+    def read(self, size: int) -> bytes:
+        return self._head.read(size) or self._read(size)
 
     def _seek(self, offset: int, whence: int) -> int:
         try:
@@ -37,14 +43,17 @@ class _Unnamed:
             return -1
 
 
-def open_container(file: BinaryIO, *, block_s: float, trust_wav_size: bool) -> AudioSource:
+def open_container(
+    file: BinaryIO, head: bytes, *, block_s: float, unsized_wav: bool
+) -> AudioSource:
+    """head: what has just been read from the file."""
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
-    if not trust_wav_size:
+    if unsized_wav:  # for any other format, PyAV prints that the option was not used
         options["ignore_length"] = "1"
     if block_s < 1:  # live input: start at once
         options |= {"probesize": "4096", "analyzeduration": "1"}
     try:
-        container = av.open(_Unnamed(file), "r", container_options=options)
+        container = av.open(_Unnamed(file, head), "r", container_options=options)
     except av.FFmpegError as error:
         raise AudioError(
             "this is not audio in a known format, or its header is damaged; "

@@ -65,11 +65,12 @@ def open_stream(stream: BinaryIO, *, block_s: float = BLOCK_S) -> AudioSource:
     """Audio in any container, from a pipe or another open binary file."""
     if stream.seekable() and stream.tell() == 0:
         return _open_file(stream, block_s)
-    if hasattr(stream, "peek") and stream.peek(4)[:4] == b"RIFX":
+    head = b"".join(stream.read(1) for _ in range(4))  # a raw pipe may give less than is asked for
+    if head == b"RIFX":
         raise AudioError("big-endian WAV cannot be read from a pipe; give it as a file")
     from voxrt.audio.containers import open_container
 
-    return open_container(stream, block_s=block_s, trust_wav_size=False)
+    return open_container(stream, head, block_s=block_s, unsized_wav=head in (b"RIFF", b"RF64"))
 
 
 def open_raw(
@@ -125,17 +126,17 @@ def _open_file(file: BinaryIO, block_s: float) -> AudioSource:
     file.seek(0)
     head = file.read(28).ljust(28, b"\0")
     file.seek(0)
-    stated, unsized = _stated_size(head, size)
+    stated, unsized_wav = _stated_size(head, size)
     # A FLAC encoder that wrote to a pipe left the 36-bit sample count at zero.
-    unsized |= head[:4] == b"fLaC" and int.from_bytes(head[21:26]) % 2**36 == 0
+    unsized_flac = head[:4] == b"fLaC" and int.from_bytes(head[21:26]) % 2**36 == 0
     source = None
-    if head[:4] in _SNDFILE_MAGIC and not unsized:
+    if head[:4] in _SNDFILE_MAGIC and not (unsized_wav or unsized_flac):
         source = _open_sndfile(file, block_s)
     if source is None:
         from voxrt.audio.containers import open_container
 
         file.seek(0)
-        source = open_container(file, block_s=block_s, trust_wav_size=not unsized)
+        source = open_container(file, b"", block_s=block_s, unsized_wav=unsized_wav)
     # Some writers count the header's first 8 bytes, or a padding byte that they leave out.
     if stated > size + 9:
         cause = f"the file has {size} of its {stated} bytes"
