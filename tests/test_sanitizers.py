@@ -28,10 +28,13 @@ def test_the_mel_stream_and_the_ring(tmp_path, sanitizers):
 
 
 def test_attention_at_every_vector_width(tmp_path):
-    in_floats, in_bytes, mean_in_bytes = map(float, output_of("attention", tmp_path))
+    errors = map(float, output_of("attention", tmp_path))
+    in_floats, in_bytes, mean_in_bytes, sharp, mean_sharp = errors
     assert in_floats < 1e-5
     # A value's channel spans 4, in 254 levels. Rounded scores lose more where two keys nearly tie.
     assert mean_in_bytes < 4 / 254 and in_bytes < 8 * 4 / 254
+    # Queries twice as large double the scores' error.
+    assert mean_sharp < 2 * 4 / 254 and sharp < 16 * 4 / 254
 
 
 def test_projections_with_every_instruction_set_of_this_cpu(tmp_path):

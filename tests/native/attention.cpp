@@ -1,5 +1,6 @@
 // Prints the attention kernel's worst error against plain arithmetic, over seeded shapes.
 // Then the same for the 8-bit kernels: the worst error, and the worst mean error of a case.
+// Then those two for sharper attention.
 #include "int8.h"
 
 #include <cmath>
@@ -136,11 +137,13 @@ void note_errors(HeadKernel kernel, float peak, double& worst, double& worst_mea
 }
 
 int main() {
-  double worst = 0, rounded = 0, rounded_mean = 0;
+  double worst = 0, rounded = 0, rounded_mean = 0, sharp = 0, sharp_mean = 0;
   for (const Kernels& kernel : {baseline::KERNELS, widest::KERNELS, best_kernels()})
     for (int round = 0; round < 150; ++round) worst = std::max(worst, worst_error(kernel));
   for (const Int8Kernels& kernels : int8_kernels())
     for (int round = 0; round < 30; ++round)
       note_errors(kernels.head, round % 3 * 2.f, rounded, rounded_mean);
-  std::printf("%g %g %g\n", worst, rounded, rounded_mean);
+  for (const Int8Kernels& kernels : int8_kernels())
+    for (int round = 0; round < 15; ++round) note_errors(kernels.head, 8, sharp, sharp_mean);
+  std::printf("%g %g %g %g %g\n", worst, rounded, rounded_mean, sharp, sharp_mean);
 }
